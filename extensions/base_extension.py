@@ -1,0 +1,123 @@
+"""The base class of every backend."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, Protocol
+
+from kernel_loader.extensions.call import Call
+from kernel_loader.extensions.machine import Machine, this_machine
+from kernel_loader.extensions.refusal import Refusal
+
+
+class Requirement(Protocol):
+    def unmet(self, machine: Machine, call: Call | None) -> Refusal | None:
+        """Why the machine falls short; given a call, why that call's device does."""
+
+
+class _Extension:
+    """One backend of one op. Give its facts as class attributes or to `__init__`."""
+
+    name: str = ""
+    op: str | None = None
+    priority: int = 1
+    support_aot: bool = False
+    support_jit: bool = False
+
+    # Limits on a call. None declares no limit.
+    devices: Collection[str] | None = None
+    dtypes: Collection[str] | None = None
+    head_dims: Collection[int] | None = None
+    features: Collection[str] | None = None  # once declared, any other feature is refused
+
+    _requires: tuple[Requirement, ...] = ()
+
+    def __init__(
+        self,
+        name: str | None = None,
+        support_aot: bool | None = None,
+        support_jit: bool | None = None,
+        priority: int | None = None,
+    ) -> None:
+        given = dict(name=name, support_aot=support_aot, support_jit=support_jit, priority=priority)
+        vars(self).update({key: value for key, value in given.items() if value is not None})
+
+    def is_hardware_available(self) -> bool:
+        """Whether this machine has what the extension runs on."""
+        if type(self).is_available is not _Extension.is_available:
+            return self.is_available()
+        return not any(self._machine_refusals(this_machine()))
+
+    def assert_hardware_compatible(self) -> None:
+        """Raise, with the reason, if the hardware is present but does not suit."""
+        if type(self).assert_compatible is not _Extension.assert_compatible:
+            self.assert_compatible()
+        elif refusals := list(self._machine_refusals(this_machine())):
+            raise RuntimeError(f"{self.name}: {'; '.join(map(str, refusals))}")
+
+    def is_available(self) -> bool:
+        """ColossalAI's later name for `is_hardware_available`; override either."""
+        if type(self).is_available is _Extension.is_available:
+            return self.is_hardware_available()
+        return not any(self._machine_refusals(this_machine()))  # reached through super()
+
+    def assert_compatible(self) -> None:
+        """ColossalAI's later name for `assert_hardware_compatible`; override either."""
+        if type(self).assert_compatible is _Extension.assert_compatible:
+            self.assert_hardware_compatible()
+
+    def build_aot(self) -> Any:
+        """Return the build description. Called only if `support_aot`."""
+        raise NotImplementedError(f"{self.name} has nothing to build ahead of time")
+
+    def build_jit(self) -> Any:
+        """Build if need be, and return the loaded library. Called only if `support_jit`."""
+        raise NotImplementedError(f"{self.name} has nothing to build just in time")
+
+    def load(self) -> Any:
+        """Return the callable."""
+        raise NotImplementedError(f"{type(self).__name__} must define load()")
+
+    def _machine_refusals(self, machine: Machine) -> Iterator[Refusal]:
+        """Why it can serve nothing on this machine. Cheap: imports and builds nothing."""
+        yield from self._unmet(machine, None)
+
+    def _call_refusals(self, call: Call, machine: Machine) -> Iterator[Refusal]:
+        """Why it cannot serve this call, on a machine that suits it."""
+        if self.devices is not None and call.device not in self.devices:
+            yield Refusal(f"device is {call.device}, needs {' or '.join(self.devices)}")
+            return
+        yield from self._unmet(machine, call)
+        if self.dtypes is not None and call.dtype not in self.dtypes:
+            yield Refusal(f"dtype is {call.dtype}, needs {' or '.join(self.dtypes)}")
+        if self.head_dims is not None:
+            for size in dict.fromkeys((call.head_dim, call.value_dim)):
+                if size is not None and size not in self.head_dims:
+                    yield Refusal(f"head size is {size}, needs {_describe(self.head_dims)}")
+        if self.features is not None:
+            missing = [feature for feature in call.features if feature not in self.features]
+            if missing:
+                yield Refusal(f"does not support {', '.join(missing)}")
+
+    def _priority_for(self, call: Call, machine: Machine) -> float:
+        """Lower than `priority` for a call that it supports but that another serves better."""
+        return self.priority
+
+    def _notes(self, call: Call, *args: Any, **options: Any) -> Iterator[str]:
+        """What `explain` should add about how it would serve these checked arguments."""
+        yield from ()
+
+    def _build_state(self) -> str | None:
+        """One of "aot", "cached" and "jit" (not built yet), or None if it needs no build."""
+        return "jit" if self.support_jit else None
+
+    def _unmet(self, machine: Machine, call: Call | None) -> Iterator[Refusal]:
+        return filter(None, (requirement.unmet(machine, call) for requirement in self._requires))
+
+
+Extension = _Extension
+
+
+def _describe(sizes: Collection[int]) -> str:
+    if isinstance(sizes, range):
+        step = f" in steps of {sizes.step}" if sizes.step > 1 else ""
+        return f"{sizes[0]} to {sizes[-1]}{step}"
+    return " or ".join(map(str, sizes))

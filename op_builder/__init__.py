@@ -1,0 +1,1 @@
+"""How native code is compiled, cached and opened. Internal; knows no op."""
