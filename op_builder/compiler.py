@@ -1,0 +1,165 @@
+"""Running the compiler on one description, inside a folder that nobody else uses."""
+
+import contextlib
+import errno
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kernel_loader.op_builder.errors import CompileError, IsaRefusedError
+from kernel_loader.op_builder.isa import ISAS
+from kernel_loader.op_builder.sources import Sources, file_digest
+from kernel_loader.op_builder.spec import BuildSpec
+from kernel_loader.op_builder.store import Binary
+from kernel_loader.op_builder.toolchain import Toolchain, environment_flags, find_ninja
+
+_LIBRARY = "library.so"
+_SHELL = "/bin/sh"
+_SHOWN_LINES = 20
+_DISK_FULL = ("No space left on device", "Disk quota exceeded")
+
+# Linking with one of these makes the whole process flush denormals once the library is loaded.
+_NEVER_LINKED = ("-ffast-math", "-Ofast", "-funsafe-math-optimizations")
+
+
+def compile_library(
+    spec: BuildSpec,
+    sources: Sources,
+    toolchain: Toolchain,
+    folder: str,
+    jobs: int,
+    each_second: Callable[[], None] = lambda: None,
+) -> Binary:
+    """Raises OSError if the folder is at fault, and BuildError if the build is."""
+    objects = [f"{index}.o" for index in range(len(spec.sources))]
+    steps = {
+        output: _compile_command(spec, toolchain, source, output)
+        for source, output in zip(spec.sources, objects, strict=True)
+    }
+    steps[_LIBRARY] = _link_command(spec, toolchain, objects)
+    status, output = _run(_write_plan(folder, steps, jobs), folder, toolchain, each_second)
+    library = os.path.join(folder, _LIBRARY)
+    digest = file_digest(library)
+    if status == 0 and digest and os.path.getsize(library):
+        return Binary(library, digest, _unscanned_headers(spec, sources, folder))
+    if any(sign in output for sign in _DISK_FULL):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), folder)
+    if spec.isa and _lacks_isa(toolchain, spec.isa, folder):
+        raise IsaRefusedError(f"{toolchain.cxx} cannot compile for {spec.isa}", "upgrade it")
+    error = CompileError(
+        f"compiling {spec.title} with {toolchain.nvcc or toolchain.cxx} failed:\n"
+        + (_excerpt(output) or "the compiler printed nothing and left no library")
+    )
+    error.output = "\n".join([*map(shlex.join, steps.values()), "", output])
+    raise error
+
+
+def _compile_command(spec: BuildSpec, toolchain: Toolchain, source: str, output: str) -> list[str]:
+    common = [f"-I{folder}" for folder in spec.include_dirs]
+    common += [word for folder in spec.system_include_dirs for word in ("-isystem", folder)]
+    common += ["-MMD", "-MF", f"{output}.d", "-c", "-o", output]
+    if toolchain.nvcc and source.endswith(".cu"):
+        return [*_nvcc(spec, toolchain), *spec.nvcc_flags, *common, source]
+    flags = [*spec.cxx_flags, *environment_flags(spec)]
+    if source.endswith(".c"):
+        flags = ["-x", "c", *(flag for flag in flags if not re.match(r"-std=\w+\+\+", flag))]
+    return [*toolchain.cxx.command, *flags, *common, source]
+
+
+def _link_command(spec: BuildSpec, toolchain: Toolchain, objects: list[str]) -> list[str]:
+    if toolchain.nvcc:  # it alone knows where its toolkit keeps the CUDA runtime
+        driver = [*_nvcc(spec, toolchain), *spec.nvcc_flags]
+    else:
+        flags = (*spec.cxx_flags, *environment_flags(spec))
+        driver = [*toolchain.cxx.command, *(flag for flag in flags if flag not in _NEVER_LINKED)]
+    # A library serves only the objects that come before it.
+    libraries = [word for word in driver if word.startswith("-l") and word != "-lineinfo"]
+    folders = [f"-L{folder}" for folder in spec.library_dirs]
+    return [*driver, "-shared", *folders, *objects, *spec.link_flags, *libraries, "-o", _LIBRARY]
+
+
+def _nvcc(spec: BuildSpec, toolchain: Toolchain) -> list[str]:
+    assert toolchain.nvcc is not None
+    chosen = any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in spec.nvcc_flags)
+    host = toolchain.cxx.command
+    return [*toolchain.nvcc.command, *([] if chosen or len(host) > 1 else ["-ccbin", host[0]])]
+
+
+def _write_plan(folder: str, steps: dict[str, list[str]], jobs: int) -> list[str]:
+    """Each step is a script, because ninja's syntax cannot spell every path."""
+    plan = ["rule run", f"  command = {_SHELL} $out.sh"]
+    for output, command in steps.items():
+        Path(folder, f"{output}.sh").write_bytes(os.fsencode(f"exec {shlex.join(command)}\n"))
+        inputs = [step for step in steps if step != output] if output == _LIBRARY else []
+        plan.append(" ".join([f"build {output}: run", *inputs]))
+    Path(folder, "build.ninja").write_text("\n".join(plan) + "\n")
+    if ninja := find_ninja():
+        return [ninja, "-j", str(jobs)]
+    return [_SHELL, "-c", " && ".join(f"{_SHELL} {output}.sh" for output in steps)]
+
+
+def _run(
+    command: Sequence[str],
+    folder: str,
+    toolchain: Toolchain,
+    each_second: Callable[[], None] = lambda: None,
+) -> tuple[int, str]:
+    # The compiler looks for its assembler and linker on PATH.
+    path = [os.environ.get("PATH"), os.path.dirname(toolchain.cxx.command[0]), os.defpath]
+    settings = {"PATH": os.pathsep.join(filter(None, path)), "TMPDIR": folder, "LC_ALL": "C"}
+    # A file, since a pipe would stay open in any child that another thread forks meanwhile.
+    log = Path(folder, "output.log")
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env={**os.environ, **settings, "NINJA_STATUS": "[ninja] "},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        while process.poll() is None:
+            each_second()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+    finally:
+        process.terminate()  # does nothing unless we were interrupted
+    if process.returncode:
+        Path(folder, "room").write_bytes(bytes(1 << 16))  # a full disk loses the log as well
+    return process.returncode, log.read_text("utf-8", "replace")
+
+
+def _lacks_isa(toolchain: Toolchain, name: str, folder: str) -> bool:
+    def compiles(isa: str) -> bool:
+        Path(folder, "probe.cpp").write_text(ISAS[isa].probe)
+        command = [_SHELL, "-c", 'exec "$@"', "sh", *toolchain.cxx.command, *ISAS[isa].flags]
+        return _run([*command, "-c", "probe.cpp"], folder, toolchain)[0] == 0
+
+    return not compiles(name) and compiles("generic")
+
+
+def _excerpt(output: str) -> str:
+    """The compiler's own words, from just before its first error."""
+    noise = ("[ninja] ", "ninja: ", "FAILED: ", f"{_SHELL} ")
+    lines = [line for line in output.splitlines() if line and not line.startswith(noise)]
+    first = next((row for row, line in enumerate(lines) if re.search(r"\berror\b", line)), 0)
+    return "\n".join(lines[max(first - 2, 0) :][:_SHOWN_LINES])
+
+
+def _unscanned_headers(spec: BuildSpec, sources: Sources, folder: str) -> dict[str, str | None]:
+    """Digests of what only the compiler could find: through a macro, `-include` or a `-I` flag."""
+    home = os.path.dirname(spec.sources[0])
+    own = tuple(os.path.join(os.path.realpath(path), "") for path in (home, *spec.include_dirs))
+    headers = {}
+    for rule in Path(folder).glob("*.o.d"):
+        for word in re.findall(r"(?:\\.|[^\s\\])+", os.fsdecode(rule.read_bytes())):
+            spelled = re.sub(r"\\([ #:])", r"\1", word).replace("$$", "$")
+            path = os.path.realpath(os.path.join(folder, spelled))
+            if os.path.isabs(spelled) and path not in sources.files and os.path.isfile(path):
+                name = os.path.relpath(path, os.path.realpath(home))
+                headers[name if path.startswith(own) else path] = file_digest(path)
+    return headers
