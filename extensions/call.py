@@ -9,7 +9,8 @@ class Call(NamedTuple):
     device: str  # the device type, such as "cuda"
     device_index: int | None
     dtype: str  # such as "bfloat16"
-    features: tuple[str, ...] = ()  # options in use and traits of the input, such as "backward"
+    features: tuple[str, ...] = ()  # what a backend must declare, such as "causal" or "backward"
+    options: tuple[str, ...] = ()  # the keywords that the backend will be given
     head_dim: int | None = None
     value_dim: int | None = None
     size: str | None = None  # a coarse class of shape; None while torch.compile traces

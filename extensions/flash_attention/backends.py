@@ -1,0 +1,13 @@
+"""The extensions of `flash_attention`."""
+
+from kernel_loader.extensions.builtin_extension import ReferenceExtension
+from kernel_loader.extensions.flash_attention.device_backends import DEVICE_EXTENSIONS
+from kernel_loader.extensions.flash_attention.gpu_backends import GPU_EXTENSIONS
+
+
+class FlashAttentionReference(ReferenceExtension):
+    name = "flash_attention_reference"
+    op = "flash_attention"
+
+
+EXTENSIONS = (*DEVICE_EXTENSIONS, *GPU_EXTENSIONS, FlashAttentionReference)

@@ -1,0 +1,123 @@
+"""Where the real tokens of a padded or packed batch are."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_loader.extensions.arguments import INDEX_DTYPES, check_dtype, whole_number
+
+
+@dataclass(frozen=True, eq=False)
+class SeqLenInfo:
+    """The sequences of a batch. Make one with `materialize` or `from_lengths`.
+
+    `indices` are the real tokens' positions in the flattened `(B, S)` batch; None means that each
+    row's real tokens come first. `cu_seqlens` are the `B + 1` running totals, from 0.
+    """
+
+    seqlens: Sequence[int] = None  # type: ignore[assignment]
+    indices: Tensor | None = None
+    max_seqlen: int = None  # type: ignore[assignment]
+    cu_seqlens: Tensor = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        """Check that the fields agree, and derive those that were left out."""
+        if self.seqlens is None and self.cu_seqlens is None:
+            raise ValueError("SeqLenInfo needs seqlens or cu_seqlens")
+        given = None if self.cu_seqlens is None else _integers("cu_seqlens", self.cu_seqlens)
+        if self.seqlens is None and given is not None:
+            lengths = [end - start for start, end in itertools.pairwise(given)]
+        else:
+            lengths = _integers("seqlens", self.seqlens)
+        if min(lengths, default=0) < 0:
+            source = "cu_seqlens" if self.seqlens is None else "seqlens"
+            raise ValueError(f"{source} gives a negative length, {min(lengths)}")
+        totals = [0, *itertools.accumulate(lengths)]
+        if given not in (None, totals):
+            raise ValueError(f"cu_seqlens is {given}, but the lengths add up to {totals}")
+        longest = max(lengths, default=0)
+        if self.max_seqlen is not None and whole_number("max_seqlen", self.max_seqlen) < longest:
+            raise ValueError(
+                f"max_seqlen is {self.max_seqlen}, but a sequence has {longest} tokens"
+            )
+        sources = (self.cu_seqlens, self.indices, self.seqlens)
+        device = next((s.device for s in sources if isinstance(s, Tensor)), None)
+        vars(self).update(
+            seqlens=lengths,
+            max_seqlen=longest,
+            cu_seqlens=torch.tensor(totals, dtype=torch.int32, device=device),
+            _widths=_widths(self.indices, lengths),
+        )
+
+    @classmethod
+    def materialize(
+        cls,
+        attn_mask: Tensor | None = None,
+        size: Sequence[int] | None = None,
+        device: torch.device | str | None = None,
+    ) -> "SeqLenInfo":
+        """From a `(B, S)` padding mask, in which nonzero is a real token, or from a full `size`."""
+        if attn_mask is None and size is not None:
+            attn_mask = torch.ones(tuple(size[:2]), dtype=torch.bool, device=device)
+        if not isinstance(attn_mask, Tensor):
+            raise TypeError(f"the padding mask must be a tensor, not {type(attn_mask).__name__}")
+        if attn_mask.dim() != 2:
+            raise ValueError(f"the padding mask has shape {tuple(attn_mask.shape)}, needs (B, S)")
+        real = (attn_mask != 0).to(device or attn_mask.device)
+        info = cls(real.sum(1).tolist(), real.flatten().nonzero().flatten())
+        vars(info)["_widths"] = (real.shape[1], real.shape[1])
+        return info
+
+    @classmethod
+    def from_lengths(cls, lengths: Sequence[int] | Tensor) -> "SeqLenInfo":
+        """For packed sequences, or for a batch that is padded on the right."""
+        return cls(lengths)  # type: ignore[arg-type]
+
+    def _check_fits(self, name: str, tensor_name: str, shape: Sequence[int]) -> None:
+        if len(shape) == 3:
+            if sum(self.seqlens) != shape[0]:
+                raise ValueError(
+                    f"{name} covers {sum(self.seqlens)} tokens, but {tensor_name} has {shape[0]}"
+                )
+            return
+        least, most = vars(self)["_widths"]
+        if len(self.seqlens) != shape[0] or not least <= shape[1] <= most:
+            raise ValueError(
+                f"{name} describes {len(self.seqlens)} sequences in rows of "
+                f"{least if least == most else f'at least {least}'} positions, which does not fit "
+                f"{tensor_name} with (B, S) = {tuple(shape[:2])}"
+            )
+
+
+def _integers(name: str, values: Any) -> list[int]:
+    if isinstance(values, Tensor):
+        if values.dim() != 1:
+            raise ValueError(f"{name} has shape {tuple(values.shape)}; it must be one-dimensional")
+        values = values.tolist()
+    if not hasattr(values, "__iter__"):
+        raise TypeError(f"{name} must be a sequence of integers, not {type(values).__name__}")
+    return [whole_number(f"each of {name}", value) for value in values]
+
+
+def _widths(indices: Tensor | None, lengths: list[int]) -> tuple[int, int]:
+    """The least and greatest padded length for which every index falls in its own row."""
+    least, most = max(lengths, default=0), 1 << 62
+    if indices is None:
+        return least, most
+    if not isinstance(indices, Tensor):
+        raise TypeError(f"indices must be a tensor, not {type(indices).__name__}")
+    check_dtype("indices", indices, INDEX_DTYPES)
+    if indices.shape != (sum(lengths),):
+        raise ValueError(f"indices has shape {tuple(indices.shape)}, needs ({sum(lengths)},)")
+    values = indices.cpu()
+    if (values[:1] < 0).any() or (values.diff() <= 0).any():
+        raise ValueError("indices must be increasing, and not negative")
+    for row, own in enumerate(values.split(lengths) if lengths else ()):
+        if len(own):
+            least = max(least, int(own[-1]) // (row + 1) + 1)
+            most = min(most, int(own[0]) // row) if row else most
+    return least, most

@@ -1,0 +1,106 @@
+"""KernelLoader: from a name to a kernel."""
+
+import difflib
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
+
+from kernel_loader._dispatch import Kernel
+from kernel_loader._registry import REGISTRY, instantiate
+from kernel_loader._settings import Patterns, Settings, matches, read_settings
+from kernel_loader._warn import warn_once
+from kernel_loader.extensions.base_extension import _Extension
+from kernel_loader.extensions.contract import contract_of
+
+Registered = TypeVar("Registered", bound=type[_Extension] | _Extension)
+
+
+class KernelLoader:
+    """Loads the fastest correct kernel for this machine.
+
+    `prefer` and `disable` take extension names or globs. With `strict`, a broken extension raises
+    instead of warning. Each replaces its `KERNEL_LOADER_*` environment variable.
+    """
+
+    # A subclass may list its own extensions here, as in ColossalAI.
+    REGISTRY: ClassVar[list[type[_Extension]]] = []
+    _given: tuple[Patterns, Patterns, bool | None] = (None, None, None)
+
+    def __init__(
+        self, prefer: Patterns = None, disable: Patterns = None, strict: bool | None = None
+    ) -> None:
+        settings = read_settings(prefer, disable, strict)
+        self._given = (
+            None if prefer is None else settings.prefer,
+            None if disable is None else settings.disable,
+            strict,
+        )
+
+    @classmethod
+    def register_extension(cls, extension: Registered) -> Registered:
+        """Add an extension class (or instance), replacing any of that name. Works as a decorator."""
+        if cls.REGISTRY is KernelLoader.REGISTRY:
+            REGISTRY.register(extension)
+        else:
+            instantiate(extension)
+            cls.REGISTRY.append(extension)  # type: ignore[arg-type]
+        return extension
+
+    def load(self, ext_name: str | None = None) -> Any:
+        """Load an op, with fallbacks, or one extension by its name."""
+        if ext_name is not None and not isinstance(ext_name, str):
+            raise TypeError(f"ext_name must be a string, not {type(ext_name).__name__}")
+        settings = read_settings(*self._given)
+        by_name = replace(settings, prefer=(), disable=())
+        listed = {extension.name: extension for extension in map(instantiate, self.REGISTRY)}
+        if ext_name in listed:
+            return self._kernel(ext_name, ext_name, [listed[ext_name]], by_name).load_best()
+        if ext_name is None and self.REGISTRY is not KernelLoader.REGISTRY:
+            _warn_of_unmatched(settings, list(listed))
+            name = type(self).__name__
+            return self._kernel(name, name, list(listed.values()), settings).load_best()
+        if ext_name is None:
+            raise TypeError(f"load() needs ext_name: one of {', '.join(REGISTRY.ops())}")
+
+        if ext_name in REGISTRY.ops():
+            _warn_of_unmatched(settings, [])
+            kernel = self._kernel(ext_name, ext_name, REGISTRY.extensions(ext_name), settings)
+        elif extension := REGISTRY.find(ext_name):
+            op = REGISTRY.op_of(extension) or ext_name
+            kernel = self._kernel(ext_name, op, [extension], by_name)
+        else:
+            raise _unknown_name(ext_name, list(listed))
+        kernel.load_best()
+        return kernel
+
+    def _kernel(
+        self, name: str, op: str, extensions: list[_Extension], settings: Settings
+    ) -> Kernel:
+        return Kernel(contract_of(op), extensions, settings, (_restore, (name, *self._given)))
+
+
+def _restore(name: str, prefer: Patterns, disable: Patterns, strict: bool | None) -> Any:
+    """Saved models name this function: its module, name and parameters must never change."""
+    return KernelLoader(prefer, disable, strict).load(name)
+
+
+def _warn_of_unmatched(settings: Settings, listed: list[str]) -> None:
+    for setting, patterns in (("prefer", settings.prefer), ("disable", settings.disable)):
+        names = [e.name for e in REGISTRY.all_extensions()] + listed if patterns else []
+        for pattern in patterns:
+            if not any(matches(name, pattern) for name in names):
+                source = f"{setting} (KERNEL_LOADER_{setting.upper()})"
+                message = f"{pattern!r} in {source} matches no extension{_nearest(pattern, names)}"
+                warn_once((setting, pattern), message)
+
+
+def _unknown_name(name: str, listed: list[str]) -> ValueError:
+    names = [*REGISTRY.ops(), *(extension.name for extension in REGISTRY.all_extensions()), *listed]
+    hint = _nearest(name, names) or f"; the ops are {', '.join(REGISTRY.ops())}"
+    plugins = REGISTRY.broken_plugins().items()
+    broken = "".join(f"\nplugin {plugin} failed to load: {error}" for plugin, error in plugins)
+    return ValueError(f"ext_name {name!r} is neither an op nor an extension{hint}{broken}")
+
+
+def _nearest(name: str, names: list[str]) -> str:
+    nearest = difflib.get_close_matches(name.lower(), names)
+    return f"; did you mean {' or '.join(nearest)}?" if nearest else ""

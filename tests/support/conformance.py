@@ -1,0 +1,30 @@
+"""Checking one extension against float64, by the accuracy rule."""
+
+import pytest
+
+from kernel_loader import KernelLoader, NoKernelError
+from kernel_loader._registry import REGISTRY
+from kernel_loader.extensions.accuracy import mismatches, with_grad
+from kernel_loader.extensions.case import cases_of
+
+
+def assert_conforms(name, arguments, dtype, grad=()):
+    """Loaded by name, the extension has no fallback that could answer for it."""
+    kernel = KernelLoader(strict=True).load(name)
+    arguments = with_grad(arguments, grad)
+    assert kernel.select(**arguments) == name
+    textbook = cases_of(REGISTRY.find(name).op).textbook
+    assert mismatches(kernel, textbook, arguments, dtype) == []
+
+
+def assert_case_conforms(name, case, dtype, device="cpu", backward=False):
+    """Skips what the extension refuses, unless it is one of ours, which must refuse nothing."""
+    ours = name.endswith(("_cpu", "_reference"))
+    if case.extreme and not ours:
+        pytest.skip("adapters are held to the rule on finite, unit-variance inputs")
+    try:
+        assert_conforms(name, case.arguments(dtype, device), dtype, case.grad if backward else ())
+    except NoKernelError as error:
+        if ours or "self-check" in str(error):
+            raise
+        pytest.skip("; ".join(error.reasons[name]))

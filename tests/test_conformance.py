@@ -1,0 +1,41 @@
+"""Every op, extension, instruction set and device that this machine has, against float64."""
+
+import pytest
+
+from kernel_loader._ranking import availability
+from kernel_loader._registry import REGISTRY
+from kernel_loader.extensions import builtin_ops
+from kernel_loader.extensions.case import cases_of
+from kernel_loader.extensions.machine import this_machine
+from tests.support.conformance import assert_case_conforms
+
+
+def targets():
+    """(extension, device, instruction set) for all that is available."""
+    machine = this_machine()
+    devices = ["cpu", *dict.fromkeys(device.type for device in machine.accelerators)]
+    for op in builtin_ops():
+        for extension in REGISTRY.extensions(op):
+            if extension.name.endswith("_cpu"):  # never skipped: a failed build must fail the suite
+                from kernel_loader.op_builder.isa import supported_isas
+
+                yield from ((extension, "cpu", getattr(i, "name", i)) for i in supported_isas())
+            elif not availability(extension, machine):
+                usable = [d for d in devices if d in (extension.devices or devices)]
+                yield from ((extension, device, "") for device in usable)
+
+
+def matrix():
+    for extension, device, isa in targets():
+        for case in cases_of(extension.op).CASES:
+            for dtype in case.dtypes:
+                for backward in (False, True) if case.grad else (False,):
+                    mode = "backward" if backward else "forward"
+                    label = f"{extension.name}-{isa or device}-{case}-{dtype}-{mode}"
+                    yield pytest.param(extension.name, device, isa, case, dtype, backward, id=label)
+
+
+@pytest.mark.parametrize(("name", "device", "isa", "case", "dtype", "backward"), list(matrix()))
+def test_matches_float64(name, device, isa, case, dtype, backward, monkeypatch):
+    monkeypatch.setenv("KERNEL_LOADER_ISA", isa)
+    assert_case_conforms(name, case, dtype, device, backward)
