@@ -37,7 +37,7 @@ class KernelLoader:
 
     @classmethod
     def register_extension(cls, extension: Registered) -> Registered:
-        """Add an extension class (or instance), replacing any of that name. Works as a decorator."""
+        """Add an extension class or instance, replacing any of that name. Also a decorator."""
         if cls.REGISTRY is KernelLoader.REGISTRY:
             REGISTRY.register(extension)
         else:

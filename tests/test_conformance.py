@@ -7,6 +7,7 @@ from kernel_loader._registry import REGISTRY
 from kernel_loader.extensions import builtin_ops
 from kernel_loader.extensions.case import cases_of
 from kernel_loader.extensions.machine import this_machine
+from kernel_loader.op_builder.isa import supported_isas
 from tests.support.conformance import assert_case_conforms
 
 
@@ -17,9 +18,7 @@ def targets():
     for op in builtin_ops():
         for extension in REGISTRY.extensions(op):
             if extension.name.endswith("_cpu"):  # never skipped: a failed build must fail the suite
-                from kernel_loader.op_builder.isa import supported_isas
-
-                yield from ((extension, "cpu", getattr(i, "name", i)) for i in supported_isas())
+                yield from ((extension, "cpu", isa) for isa in supported_isas())
             elif not availability(extension, machine):
                 usable = [d for d in devices if d in (extension.devices or devices)]
                 yield from ((extension, device, "") for device in usable)

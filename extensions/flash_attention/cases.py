@@ -47,6 +47,10 @@ def _each(change: Callable[[Tensor], Tensor]) -> Callable[[Arguments], Arguments
     return lambda arguments: {name: change(arguments[name]) for name in "qkv"}
 
 
+def _heads_first(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
 def _slopes(*shape: int) -> Callable[[Draw], Tensor]:
     return lambda draw: draw(*shape, std=0.1, dtype=torch.float32).abs()
 
@@ -119,7 +123,7 @@ CASES = (
     _case("no_queries", 2, 0, 5, (2, 2), 8),
     _case("no_keys", 2, 5, 0, (2, 2), 8),
     _case("no_keys_lse", 2, 20, 0, (2, 2), 8, return_lse=True, sinks=_sinks(2), grad=("sinks",)),
-    _case("heads_first", *_SMALL, edit=_each(lambda x: x.transpose(1, 2).contiguous().transpose(1, 2))),
+    _case("heads_first", *_SMALL, edit=_each(_heads_first)),
     _case("strided_head", *_SMALL, edit=_each(lambda x: x[..., 1::2])),
     _case("expanded", *_SMALL, edit=_each(lambda x: x[:1, :, :1].expand_as(x))),
     _case("padding_mask", 3, 40, 300, (2, 2), 32, attn_mask=_padding_mask(300, 300, 131, 1)),
@@ -142,8 +146,8 @@ CASES = (
           grad=("sinks", "attn_mask")),
     _case("packed", 1, 100, 100, (4, 2), 16, edit=_PACKED, seq_len_info_q=_lengths(30, 0, 69, 1),
           causal=True),
-    _case("packed_cross", 1, 50, 90, (4, 4), 16, edit=_PACKED, seq_len_info_q=_lengths(30, 5, 0, 15),
-          seq_len_info_kv=_lengths(41, 0, 39, 10), return_lse=True, **_ALL_SCORE_OPTIONS),
+    _case("packed_cross", 1, 50, 90, (4, 4), 16, edit=_PACKED, return_lse=True, **_ALL_SCORE_OPTIONS,
+          seq_len_info_q=_lengths(30, 5, 0, 15), seq_len_info_kv=_lengths(41, 0, 39, 10)),
     _case("padded_right", 3, 40, 40, (2, 2), 16, seq_len_info_q=_lengths(40, 0, 17), causal=True),
     _case("padded_keys_only", *_SMALL, seq_len_info_kv=_holes(2, 53), causal=True),
     _case("padded_holes", *_SMALL, seq_len_info_q=_holes(2, 37), seq_len_info_kv=_holes(2, 53),
@@ -160,7 +164,7 @@ CASES = (
 
 
 def probe(call: Call) -> Case:
-    """A tiny case with the call's options but dropout. Its sizes differ, so a wrong layout shows."""
+    """A tiny case with the call's options but dropout. Unequal sizes expose a wrong layout."""
     has = set(call.features)
     heads, queries, keys = 4, 7, 11
     choices: Arguments = {
