@@ -1,0 +1,35 @@
+"""The default loader's kernels, by op name: how drop-ins, modules and optimizers reach them."""
+
+from torch.compiler import is_dynamo_compiling
+
+from kernel_loader._dispatch import Kernel
+from kernel_loader._loader import KernelLoader
+
+
+class _Loaded:
+    """Kernels as attributes: torch.compile sees one that appears mid-trace, unlike a dict's key."""
+
+
+def kernel(op: str) -> Kernel:
+    """`KernelLoader().load(op)`, loaded at its first use and then kept."""
+    if is_dynamo_compiling() or not hasattr(_Loaded, op):
+        _load(op)
+    loaded: Kernel = getattr(_Loaded, op)
+    return loaded
+
+
+def forget() -> None:
+    """Make the next use of each op see the environment and the registered extensions anew."""
+    for op, loaded in list(vars(_Loaded).items()):
+        if isinstance(loaded, Kernel):
+            delattr(_Loaded, op)
+
+
+def _load(op: str) -> None:
+    """torch.compile runs this for real instead of tracing it."""
+    if not hasattr(_Loaded, op):
+        setattr(_Loaded, op, KernelLoader().load(op))
+
+
+# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
+_load._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""The interfaces of other kernel libraries, served by the loader."""

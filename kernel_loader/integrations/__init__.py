@@ -1,0 +1,1 @@
+"""Kernels for the models of other libraries. Each submodule needs its library installed."""
