@@ -16,3 +16,20 @@ def registry(monkeypatch):
     monkeypatch.setattr(REGISTRY, "_registered", dict(REGISTRY._registered))
     monkeypatch.setattr(_warn, "_given", {})
     return REGISTRY
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", help="run our CPU kernels as tests/native/targets.py describes")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def runner(request, tmp_path_factory):
+    """With --target, the process in which our CPU kernels run; otherwise None."""
+    name = request.config.getoption("--target")
+    if name is None:
+        yield None
+        return
+    from tests.native.remote import session_on
+
+    with session_on(name, tmp_path_factory.mktemp("runner")) as remote:
+        yield remote

@@ -11,21 +11,22 @@ from kernel_loader.op_builder.isa import supported_isas
 from tests.support.conformance import assert_case_conforms
 
 
-def targets():
-    """(extension, device, instruction set) for all that is available."""
+def targets(remote):
+    """(extension, device, instruction set) for all that is available, or that --target runs."""
     machine = this_machine()
     devices = ["cpu", *dict.fromkeys(device.type for device in machine.accelerators)]
+    isas = [""] if remote else supported_isas()
     for op in builtin_ops():
         for extension in REGISTRY.extensions(op):
             if extension.name.endswith("_cpu"):  # never skipped: a failed build must fail the suite
-                yield from ((extension, "cpu", isa) for isa in supported_isas())
-            elif not availability(extension, machine):
+                yield from ((extension, "cpu", isa) for isa in isas)
+            elif not remote and not availability(extension, machine):
                 usable = [d for d in devices if d in (extension.devices or devices)]
                 yield from ((extension, device, "") for device in usable)
 
 
-def matrix():
-    for extension, device, isa in targets():
+def matrix(remote):
+    for extension, device, isa in targets(remote):
         for case in cases_of(extension.op).CASES:
             for dtype in case.dtypes:
                 for backward in (False, True) if case.grad else (False,):
@@ -34,7 +35,11 @@ def matrix():
                     yield pytest.param(extension.name, device, isa, case, dtype, backward, id=label)
 
 
-@pytest.mark.parametrize(("name", "device", "isa", "case", "dtype", "backward"), list(matrix()))
+def pytest_generate_tests(metafunc):
+    rows = list(matrix(metafunc.config.getoption("--target")))
+    metafunc.parametrize(("name", "device", "isa", "case", "dtype", "backward"), rows)
+
+
 def test_matches_float64(name, device, isa, case, dtype, backward, monkeypatch):
     monkeypatch.setenv("KERNEL_LOADER_ISA", isa)
     assert_case_conforms(name, case, dtype, device, backward)
