@@ -1,6 +1,7 @@
 """KernelLoader: from a name to a kernel."""
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
@@ -61,14 +62,10 @@ class KernelLoader:
         if ext_name is None:
             raise TypeError(f"load() needs ext_name: one of {', '.join(REGISTRY.ops())}")
 
-        if ext_name in REGISTRY.ops():
+        op, extensions = resolve(ext_name, list(listed))
+        if whole_op := ext_name in REGISTRY.ops():
             _warn_of_unmatched(settings, [])
-            kernel = self._kernel(ext_name, ext_name, REGISTRY.extensions(ext_name), settings)
-        elif extension := REGISTRY.find(ext_name):
-            op = REGISTRY.op_of(extension) or ext_name
-            kernel = self._kernel(ext_name, op, [extension], by_name)
-        else:
-            raise _unknown_name(ext_name, list(listed))
+        kernel = self._kernel(ext_name, op, extensions, settings if whole_op else by_name)
         kernel.load_best()
         return kernel
 
@@ -76,6 +73,15 @@ class KernelLoader:
         self, name: str, op: str, extensions: list[_Extension], settings: Settings
     ) -> Kernel:
         return Kernel(contract_of(op), extensions, settings, (_restore, (name, *self._given)))
+
+
+def resolve(name: str, listed: Sequence[str] = ()) -> tuple[str, list[_Extension]]:
+    """The op and the extensions that the name of an op, or of one extension, stands for."""
+    if name in REGISTRY.ops():
+        return name, REGISTRY.extensions(name)
+    if extension := REGISTRY.find(name):
+        return REGISTRY.op_of(extension) or name, [extension]
+    raise _unknown_name(name, listed)
 
 
 def _restore(name: str, prefer: Patterns, disable: Patterns, strict: bool | None) -> Any:
@@ -93,7 +99,7 @@ def _warn_of_unmatched(settings: Settings, listed: list[str]) -> None:
                 warn_once((setting, pattern), message)
 
 
-def _unknown_name(name: str, listed: list[str]) -> ValueError:
+def _unknown_name(name: str, listed: Sequence[str]) -> ValueError:
     names = [*REGISTRY.ops(), *(extension.name for extension in REGISTRY.all_extensions()), *listed]
     hint = _nearest(name, names) or f"; the ops are {', '.join(REGISTRY.ops())}"
     plugins = REGISTRY.broken_plugins().items()
