@@ -1,0 +1,1 @@
+"""A residual connection and the RMS norm after it, in one pass."""

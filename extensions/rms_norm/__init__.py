@@ -1,0 +1,1 @@
+"""Each row over its root mean square, times a weight."""

@@ -1,0 +1,18 @@
+"""The extensions of `rms_norm`."""
+
+from kernel_loader.extensions.builtin_extension import ReferenceExtension
+from kernel_loader.extensions.cpu_extension import CpuExtension
+
+
+class RmsNormCpu(CpuExtension):
+    name = "rms_norm_cpu"
+    op = "rms_norm"
+    features = ("backward", "empty", "mixed_dtypes")
+
+
+class RmsNormReference(ReferenceExtension):
+    name = "rms_norm_reference"
+    op = "rms_norm"
+
+
+EXTENSIONS = (RmsNormCpu, RmsNormReference)

@@ -1,0 +1,26 @@
+"""The extensions of `rotary_embedding`."""
+
+from kernel_loader.extensions.builtin_extension import ReferenceExtension
+from kernel_loader.extensions.cpu_extension import CpuExtension
+
+
+class RotaryEmbeddingCpu(CpuExtension):
+    name = "rotary_embedding_cpu"
+    op = "rotary_embedding"
+    features = (
+        "backward",
+        "empty",
+        "interleaved",
+        "partial",
+        "batched_tables",
+        "mixed_dtypes",
+        "table_grad",
+    )
+
+
+class RotaryEmbeddingReference(ReferenceExtension):
+    name = "rotary_embedding_reference"
+    op = "rotary_embedding"
+
+
+EXTENSIONS = (RotaryEmbeddingCpu, RotaryEmbeddingReference)

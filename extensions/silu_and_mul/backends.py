@@ -1,0 +1,18 @@
+"""The extensions of `silu_and_mul`."""
+
+from kernel_loader.extensions.builtin_extension import ReferenceExtension
+from kernel_loader.extensions.cpu_extension import CpuExtension
+
+
+class SiluAndMulCpu(CpuExtension):
+    name = "silu_and_mul_cpu"
+    op = "silu_and_mul"
+    features = ("backward", "empty")
+
+
+class SiluAndMulReference(ReferenceExtension):
+    name = "silu_and_mul_reference"
+    op = "silu_and_mul"
+
+
+EXTENSIONS = (SiluAndMulCpu, SiluAndMulReference)
