@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 ACCELERATOR_TYPES = ("cuda", "xpu", "mps", "npu", "xla")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-_TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f")
+_TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 
 
 class Device(NamedTuple):
@@ -133,7 +133,7 @@ def _describe(kind: str, index: int) -> Device:
 
 def _xla_hardware() -> str | None:
     """What backs XLA tensors. Never imports torch_xla, which may ask a cloud metadata server."""
-    runtime = getattr(sys.modules.get("torch_xla"), "runtime", None)
+    runtime = getattr(sys.modules.get("torch_xla"), "runtime", sys.modules.get("torch_xla.runtime"))
     if runtime is not None:
         return runtime.device_type() or None
     if not _importable("torch_xla"):

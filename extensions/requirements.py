@@ -55,6 +55,8 @@ class Accelerator:
     archs: Collection[str] | None = None
 
     def unmet(self, machine: Machine, call: Call | None) -> Refusal | None:
+        if type(self) is Accelerator and self.archs is None and machine.device_count(self.type):
+            return None  # any will do, and asking which it is may start it
         if call is not None and (device := machine.device(call.device, call.device_index)):
             if device.type != self.type or self.suits(device):
                 return None

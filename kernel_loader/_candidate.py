@@ -26,6 +26,7 @@ class Candidate:
         self._ours = built_in and type(extension).load is BuiltinExtension.load
         trusted = self._ours and not getattr(extension, "_self_checked", True)
         self._check_first_use = check_first_use and contract.builtin and not trusted
+        self._trusted_on = getattr(extension, "_trusted_on", ()) if self._ours else ()
         self._loaded: Any = None
         self.failure: Refusal | None = None
         self._locks: dict[int, threading.RLock] = {}  # by process: a fork may copy a held lock
@@ -50,12 +51,17 @@ class Candidate:
         if not callable(function):
             kind = type(function).__name__
             raise RefusalError(Refusal(f"load() returned a {kind}, not a callable", broken=True))
-        if not self._ours:
-            function = _fitted(function, self._contract, call)
-        if self._check_first_use:
+
+        def fit(call: Call) -> Function:
+            return function if self._ours else _fitted(function, self._contract, call)
+
+        fitted = fit(call)
+        if self._check_first_use and call.device not in self._trusted_on:
+            # The check runs without dropout, so it would miss one that vanishes into **kwargs.
+            unsure = "dropout" in call.features and not self._ours and _hides_dropout(function)
             with self._lock():
-                self_check(self.extension, self._contract, function, call)
-        return function
+                self_check(self.extension, self._contract, fit, call, unsure)
+        return fitted
 
     def _load(self) -> Any:
         if self._ours and isinstance(self.extension, BuiltinExtension):
@@ -67,6 +73,13 @@ class Candidate:
 
     def _lock(self) -> threading.RLock:
         return self._locks.setdefault(os.getpid(), threading.RLock())
+
+
+def _hides_dropout(function: Function) -> bool:
+    try:
+        return "dropout_p" not in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def _fitted(function: Function, contract: Contract, call: Call) -> Function:

@@ -1,0 +1,129 @@
+"""One call of torch's attention, with its inputs in the form that a fused kernel takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn.attention import SDPBackend
+
+from kernel_loader.extensions.flash_attention.adapting import repeat_heads, round_up, widen
+from kernel_loader.extensions.machine import this_machine
+from kernel_loader.extensions.requirements import release
+
+QUADRATIC = "only torch's math kernel applies, whose memory grows with the square of the length"
+_TORCH = release(torch.__version__)
+_FEW_QUERIES = 16
+_CPU_LANES = 16
+_GPU_ALIGNMENT = 8  # elements; 16 bytes in half precision
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float,
+    is_causal: bool = False,
+    dropout_p: float = 0.0,
+    kernel: Callable[..., Tensor] | None = None,
+) -> Tensor:
+    """Takes and returns `(B, S, H, D)`. `kernel` stands in for torch's, for `explain`."""
+    _, queries, heads, dim = q.shape
+    _, keys, kv_heads, value_dim = v.shape
+    device, eager = q.device.type, not is_compiling()
+    if device == "cpu" and eager and mask is None and keys < _CPU_LANES:
+        # With no mask and less than a vector of keys, torch turns a row of NaN into zeros.
+        mask = q.new_ones(1, 1, queries if is_causal else 1, keys, dtype=torch.bool)
+        mask, is_causal = mask.tril() if is_causal else mask, False
+    if mask is not None:
+        mask = _fitted_mask(mask, q, keys)
+    if device in ("cpu", "cuda", "xpu"):
+        size = round_up(max(dim, value_dim), _GPU_ALIGNMENT if device == "cuda" else 1)
+        q, k, v = (_in_rows(widen(x, size)) for x in (q, k, v))
+
+    # A group of heads as the rows of one head reads each key once, not once a head.
+    fold = heads != kv_heads and not is_causal
+    fold = fold and (queries <= _FEW_QUERIES if eager else queries == 1)
+    if heads != kv_heads and not fold and not _fuses_groups(q, mask):
+        k, v = repeat_heads(k, heads), repeat_heads(v, heads)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if fold:
+        if mask is not None and (mask.shape[1] > 1 or mask.shape[2] > 1):
+            mask_heads = heads if mask.shape[1] > 1 else heads // kv_heads
+            mask = _fold(mask.expand(-1, mask_heads, queries, -1), heads // kv_heads).contiguous()
+        q = _fold(q, heads // kv_heads)
+
+    # The operator itself: `override_sdpa` replaces the function in torch.nn.functional.
+    out = (kernel or torch.ops.aten.scaled_dot_product_attention.default)(
+        q,
+        k,
+        v,
+        mask,
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        enable_gqa=q.shape[1] != k.shape[1],
+    )
+    if fold:
+        out = out.unflatten(2, (heads // kv_heads, queries)).flatten(1, 2)
+    out = out.transpose(1, 2)
+    return out if out.shape[3] == value_dim else out[..., :value_dim]
+
+
+def choice(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **arguments: Any) -> str:
+    """Which kernel torch would run, in words."""
+    device = q.device.type
+    if device == "xla" or (device == "npu" and mask is not None and mask.is_floating_point()):
+        return QUADRATIC
+    if device == "mps":
+        return "on MPS, torch's memory may grow with the square of the length"
+    if device not in ("cpu", "cuda", "xpu"):
+        return f"torch does not say which kernel it runs on {device}"
+    try:
+        chosen = SDPBackend(torch._fused_sdp_choice(q, k, v, mask, **arguments))
+    except RuntimeError as error:
+        return f"torch finds no kernel: {str(error).splitlines()[0]}"
+    return (
+        QUADRATIC if chosen == SDPBackend.MATH else f"torch runs its {chosen.name.lower()} kernel"
+    )
+
+
+def _fold(x: Tensor, group: int) -> Tensor:
+    return x.unflatten(1, (-1, group)).flatten(2, 3)
+
+
+def _fitted_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
+    # Only the CPU kernel takes a float32 mask beside another dtype, and it misreads one in float64.
+    if mask.is_floating_point() and (not q.is_cpu or q.dtype == torch.float64):
+        mask = mask.to(q.dtype)
+    return mask if q.is_cpu and mask.stride(3) == 1 else mask.expand(-1, -1, -1, keys).contiguous()
+
+
+def _in_rows(x: Tensor) -> Tensor:
+    """Fused kernels need each head to be dense, and on GPUs to start at an aligned address."""
+    fits = x.stride(3) == 1
+    if fits and x.is_cuda and not is_compiling():
+        fits = not any(step % _GPU_ALIGNMENT for step in (x.storage_offset(), *x.stride()[:3]))
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
+def _fuses_groups(q: Tensor, mask: Tensor | None) -> bool:
+    """Elsewhere, `enable_gqa` may send the call to the quadratic kernel."""
+    if q.is_cuda:
+        flash_takes_it = mask is None and q.dtype.itemsize == 2 and q.shape[3] <= 256
+        return flash_takes_it and _has_flash_kernel(q.device.index)
+    return q.device.type in ("cpu", "xpu") and _TORCH >= (2, 9)
+
+
+def _has_flash_kernel(index: int) -> bool:
+    device = this_machine().device("cuda", index)
+    if device is None or not torch.backends.cuda.is_flash_attention_available():
+        return False
+    return device.capability is None or device.capability >= (8, 0)
+
+
+# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
+_has_flash_kernel._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,70 @@
+"""Running real tensors in the middle of whatever the caller is tracing, recording or transforming.
+
+A new thread would shed all this state at once, but could wait for ever on a lock of the caller's:
+the compiler's, or that of a module being imported.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
+
+from kernel_loader.extensions.autocast import without_autocast
+
+
+@contextlib.contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Plain eager mode with gradients on, which leaves the random state as it was."""
+    with (
+        _without_function_modes(),  # the default device is one
+        _disable_current_modes(),
+        temporarily_clear_interpreter_stack(),
+        _without_jit_tracing(),
+        _without_saved_tensor_hooks(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        without_autocast("cpu"),
+        without_autocast(device.type),
+        _keeping_random_state(device),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _without_function_modes() -> Iterator[None]:
+    count = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def _without_jit_tracing() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def _without_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
+    """Activation checkpointing counts what is saved, and would not find it again in the replay."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+
+
+@contextlib.contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    backend = None if device.type == "cpu" else getattr(torch, device.type, None)
+    with contextlib.ExitStack() as restore:
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        if backend is not None and hasattr(backend, "get_rng_state"):
+            restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        yield
