@@ -1,5 +1,160 @@
 """The extensions of `flash_attention` for NVIDIA and AMD GPUs."""
 
-from kernel_loader.extensions.base_extension import _Extension
+from collections.abc import Iterator
+from typing import Any
 
-GPU_EXTENSIONS: tuple[type[_Extension], ...] = ()
+from kernel_loader.extensions.builtin_extension import BuiltinExtension, Function
+from kernel_loader.extensions.call import Call
+from kernel_loader.extensions.flash_attention import dao_generations as dao
+from kernel_loader.extensions.machine import Machine, this_machine
+from kernel_loader.extensions.refusal import Refusal, RefusalError
+from kernel_loader.extensions.requirements import Gpu, Package, release
+
+_HALF_DTYPES = ("bfloat16", "float16")
+_TRITON = Package("triton", at_least="3.4", module="triton")
+
+
+class GpuAttention(BuiltinExtension):
+    op = "flash_attention"
+    devices = ("cuda",)
+    features: tuple[str, ...] = (
+        *("causal", "window", "dropout", "packed", "padded"),
+        *("gqa", "value_dim", "empty", "backward"),
+    )
+    _self_checked = True
+
+    def _call_refusals(self, call: Call, machine: Machine) -> Iterator[Refusal]:
+        declared = list(super()._call_refusals(call, machine))
+        yield from declared or map(Refusal, self._limits(call, machine))
+
+    def _limits(self, call: Call, machine: Machine) -> Iterator[str]:
+        """Why it refuses a call that is within its declared limits."""
+        yield from ()
+
+    def _notes(self, call: Call, *args: Any, **options: Any) -> Iterator[str]:
+        if "padded" in call.features:
+            yield "copies the real tokens into packed sequences, and the result back"
+
+
+class FlashAttentionDaoCudaExtension(GpuAttention):
+    name = "flash_attention_dao_cuda"
+    priority = 70
+    dtypes = _HALF_DTYPES
+    head_dims = range(1, 257)
+    features = (*GpuAttention.features, "softcap", "alibi", "sinks", "return_lse")
+    _module = "dao"
+    _requires = (dao.AnyGeneration(), dao.FA2.gpu)
+
+    def _limits(self, call: Call, machine: Machine) -> Iterator[str]:
+        verdicts = dao.judge(call, machine)
+        if all(verdicts.values()):
+            for reasons in verdicts.values():
+                yield from reasons
+
+    def _notes(self, call: Call, *args: Any, **options: Any) -> Iterator[str]:
+        accepting = [g for g, reasons in dao.judge(call, this_machine()).items() if not reasons]
+        yield from (f"through {generation}" for generation in accepting[:1])
+        yield from super()._notes(call, *args, **options)
+
+    def _implementation(self) -> Function:
+        function: Function = self._import().attention_for(this_machine())
+        return function
+
+
+class FlashAttentionXformersCudaExtension(GpuAttention):
+    """It has three kernels: flash and CUTLASS on NVIDIA, and Composable Kernel on AMD."""
+
+    name = "flash_attention_xformers_cuda"
+    priority = 50
+    dtypes = ("float32", *_HALF_DTYPES)
+    head_dims = range(1, 513)
+    _module = "xformers"
+    _requires = (
+        Package("xformers", at_least="0.0.29"),
+        Gpu(at_least=(6, 0), amd=("gfx90a", "gfx942", "gfx950")),
+    )
+
+    def _machine_refusals(self, machine: Machine) -> Iterator[Refusal]:
+        yield from super()._machine_refusals(machine)
+        version = machine.package_version("xformers")
+        names = (f"mslk{end}" for end in ("", "-cuda", "-rocm", "-cuda-nightly", "-rocm-nightly"))
+        has_mslk = any(any(release(machine.package_version(name) or "")) for name in names)
+        if version and release(version) >= (0, 0, 36) and not has_mslk:
+            yield Refusal(
+                f"xformers {version} takes its attention from mslk, which is missing or is the "
+                "empty 0.0.0",
+                "install mslk from PyTorch's package index",
+            )
+
+    def _limits(self, call: Call, machine: Machine) -> Iterator[str]:
+        has, gpu, widest = set(call.features), dao.gpu_of(call, machine), dao.widest_head(call)
+        if call.size is None:
+            yield f"does not support {dao.TRACING}"
+        if "window" in has and "causal" not in has:
+            yield "does not support a window without causal"
+        if dao.lacks_dropout_backward(call, gpu):
+            yield f"does not support backward with dropout above head size 192 on {gpu}"
+        trains_window = {"window", "backward"} <= has
+        if gpu.capability is None:
+            if call.dtype == "float32":
+                yield "does not support float32 on ROCm"
+            if "backward" in has and widest > 256:
+                yield "does not support backward above head size 256 on ROCm"
+            if trains_window and has & {"packed", "padded"}:
+                yield "does not support backward with a window over sequences on ROCm"
+            return
+        if call.dtype == "bfloat16" and gpu.capability < (8, 0):
+            yield f"does not support bfloat16 on {gpu}"
+        flash = gpu.capability >= (8, 0) and call.dtype != "float32" and widest <= 256
+        if (trains_window or gpu.capability > (9, 0)) and (not flash or "value_dim" in has):
+            what = "backward with a window" if trains_window else str(gpu)
+            yield f"{what} needs its flash kernel: sm80, a half dtype and D = Dv up to 256"
+
+    def _priority_for(self, call: Call, machine: Machine) -> float:
+        """Just below SDPA where that can fuse grouped heads without the copies made here."""
+        plain = not {"window", "packed", "padded"} & set(call.features)
+        return 18 if plain and self._repeats_heads(call) else self.priority
+
+    def _notes(self, call: Call, *args: Any, **options: Any) -> Iterator[str]:
+        if self._repeats_heads(call):
+            yield "copies k and v for each query head"
+        yield from super()._notes(call, *args, **options)
+
+    def _implementation(self) -> Function:
+        function: Function = self._import().load_attention()
+        return function
+
+    @staticmethod
+    def _repeats_heads(call: Call) -> bool:
+        return "gqa" in call.features and bool({"backward", "dropout"} & set(call.features))
+
+
+class FlashAttentionTritonExtension(GpuAttention):
+    """Ours. It ranks below the vendors' kernels, since it has not been timed on a GPU."""
+
+    name = "flash_attention_triton"
+    priority = 15
+    dtypes = ("float32", *_HALF_DTYPES)
+    head_dims = range(1, 257)
+    features = (*FlashAttentionDaoCudaExtension.features, "bool_mask", "float_mask")
+    _requires = (_TRITON, Gpu(at_least=(8, 0), amd=dao.AMD_ARCHS))
+
+    def _limits(self, call: Call, machine: Machine) -> Iterator[str]:
+        if "padded" in call.features and "attn_mask" in call.options:
+            yield "does not support a mask together with seq_len_info"
+
+    def _implementation(self) -> Function:
+        import triton
+
+        # torch's own builds of Triton have other distribution names, so only now is this known.
+        if release(triton.__version__) < release(_TRITON.at_least or ""):
+            reason = f"triton {triton.__version__} is too old, needs {_TRITON.at_least} or newer"
+            raise RefusalError(Refusal(reason, "upgrade torch, which brings its own Triton"))
+        return super()._implementation()
+
+
+GPU_EXTENSIONS = (
+    FlashAttentionDaoCudaExtension,
+    FlashAttentionXformersCudaExtension,
+    FlashAttentionTritonExtension,
+)

@@ -1,0 +1,162 @@
+"""What flash-attn 2, 3 and 4 each serve, by version and GPU. Imports none of them, nor torch."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernel_loader.extensions.call import Call
+from kernel_loader.extensions.machine import Device, Machine
+from kernel_loader.extensions.refusal import Refusal
+from kernel_loader.extensions.requirements import Gpu, Package, release
+
+# Its Composable Kernel build is for MI200 to MI355, and for RDNA 3 and 4.
+AMD_ARCHS = (
+    *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1102"),
+    *("gfx1150", "gfx1151", "gfx1200", "gfx1201"),
+)
+TRACING = "torch.compile"
+_FA2_SINCE = {
+    "window": "2.3",
+    "alibi": "2.4",
+    "softcap": "2.6",
+    "return_lse": "2.6",
+    TRACING: "2.7",
+}
+_FA4_BETA = 43  # the one whose gradients of the lse and of sinks were read
+_SPLIT_HEAD = (192, 128)  # the one pair of unequal D and Dv with kernels of its own
+
+
+class Generation(NamedTuple):
+    number: int
+    package: Package
+    gpu: Gpu
+    module: str
+
+    def __str__(self) -> str:
+        return f"flash-attn {self.number}"
+
+
+FA2 = Generation(
+    2,
+    Package("flash-attn", at_least="2.1", fix="pip install flash-attn --no-build-isolation"),
+    Gpu(at_least=(8, 0), amd=AMD_ARCHS),
+    "flash_attn",
+)
+FA3 = Generation(
+    3, Package("flash-attn-3"), Gpu(at_least=(8, 0), below=(10, 0)), "flash_attn_interface"
+)
+FA4 = Generation(4, Package("flash-attn-4"), Gpu(at_least=(8, 0), below=(13, 0)), "flash_attn.cute")
+GENERATIONS = (FA2, FA3, FA4)
+
+
+class AnyGeneration:
+    """A requirement. Only metadata tells them apart: with 4 alone, `import flash_attn` works."""
+
+    def unmet(self, machine: Machine, call: Call | None) -> Refusal | None:
+        if call is not None or usable(machine):
+            return None
+        present = [g for g in GENERATIONS if _version(g, machine) is not None]
+        if not present:
+            return Refusal("package flash-attn (2, 3 or 4) is not installed", FA2.package.fix)
+        reasons = (
+            g.package.unmet(machine, None) or f"{g}: {g.gpu.unmet(machine, None)}" for g in present
+        )
+        return Refusal("; ".join(map(str, reasons)))
+
+    def __str__(self) -> str:
+        return f"{FA2.package}, {FA3.package} or {FA4.package}"
+
+
+def usable(machine: Machine) -> list[Generation]:
+    """Those that are installed and suit one of the machine's GPUs."""
+    installed = (g for g in GENERATIONS if not g.package.unmet(machine, None))
+    return [g for g in installed if not g.gpu.unmet(machine, None)]
+
+
+def judge(call: Call, machine: Machine) -> dict[Generation, list[str]]:
+    """The usable generations, best first for the call's GPU, each with its reasons to refuse."""
+    device = gpu_of(call, machine)
+    order = {9: (FA3, FA4, FA2), 10: (FA4, FA2, FA3), 11: (FA4, FA2, FA3)}
+    wanted = {*call.features, *([TRACING] if call.size is None else [])}
+    verdicts = {}
+    for generation in sorted(usable(machine), key=order.get(_major(device), GENERATIONS).index):
+        limits = {FA2: _limits_of_2, FA3: _limits_of_3, FA4: _limits_of_4}[generation]
+        lacks = limits(wanted, call, device, _version(generation, machine) or "")
+        verdicts[generation] = [f"{generation} does not support {what}" for what in lacks]
+        if not generation.gpu.suits(device):
+            verdicts[generation] = [f"{generation} does not run on {device}"]
+    return verdicts
+
+
+def gpu_of(call: Call, machine: Machine) -> Device:
+    unknown = Device("cuda", call.device_index or 0, "an unidentified GPU")
+    return machine.device("cuda", call.device_index) or unknown
+
+
+def keeps_head_sizes(generation: Generation, call: Call, device: Device) -> bool:
+    """Whether D and Dv may stay unequal; otherwise the smaller is padded."""
+    majors = {FA2: (), FA3: (9,), FA4: (9, 10, 11)}[generation]
+    return (call.head_dim, call.value_dim) == _SPLIT_HEAD and _major(device) in majors
+
+
+def widest_head(call: Call) -> int:
+    return max(call.head_dim or 0, call.value_dim or 0)
+
+
+def lacks_dropout_backward(call: Call, device: Device) -> bool:
+    """flash-attn 2 has too little shared memory for it, and then leaves the gradients unwritten."""
+    small = device.capability not in (None, (8, 0), (9, 0), (10, 0))
+    return small and widest_head(call) > 192 and {"dropout", "backward"} <= set(call.features)
+
+
+def _limits_of_2(wanted: set[str], call: Call, device: Device, version: str) -> Iterator[str]:
+    for feature, since in _FA2_SINCE.items():
+        if feature in wanted and release(version) < release(since):
+            yield f"{feature} before {since} (found {version})"
+    yield from sorted(wanted & {"sinks"})
+    # Its backward ignores the lse's gradient, and its causal ALiBi shifts the lse.
+    for pair in (("return_lse", "backward"), ("return_lse", "alibi"), ("softcap", "dropout")):
+        if wanted.issuperset(pair):
+            yield " with ".join(pair)
+    if "softcap" in wanted and device.capability is None:
+        yield "softcap on ROCm, where it ignores the option"
+    if lacks_dropout_backward(call, device):
+        yield f"backward with dropout above head size 192 on {device}"
+    elif "backward" in wanted and widest_head(call) > 192 and release(version) < (2, 5, 5):
+        yield f"backward above head size 192 before 2.5.5 (found {version})"
+
+
+def _limits_of_3(wanted: set[str], call: Call, device: Device, version: str) -> Iterator[str]:
+    yield from sorted(wanted & {"dropout", "alibi", "sinks"})
+    if {"return_lse", "backward"} <= wanted:
+        yield "return_lse with backward"
+    if _beta(version) is not None:  # two years of differing builds all call themselves 3.0.0b1
+        for feature in sorted(wanted & {"return_lse", TRACING}):
+            yield f"{feature} before 3.0.0 (found {version})"
+
+
+def _limits_of_4(wanted: set[str], call: Call, device: Device, version: str) -> Iterator[str]:
+    yield from sorted(wanted & {"dropout", "alibi", TRACING})
+    major, widest, beta = _major(device), widest_head(call), _beta(version)
+    if major in (8, 12):
+        missing = {"softcap", "sinks", "backward"} if major == 8 else {"softcap", "sinks"}
+        yield from (f"{feature} on {device}" for feature in sorted(wanted & missing))
+    special = keeps_head_sizes(FA4, call, device) or (widest == 256 and major in (10, 11))
+    if widest > 128 and major != 9 and not special:
+        yield f"head size {widest} on {device}"
+    if "backward" in wanted and release(version) == (4, 0, 0) and (beta or _FA4_BETA) < _FA4_BETA:
+        for feature in sorted(wanted & {"return_lse", "sinks"}):
+            yield f"{feature} with backward before 4.0.0b{_FA4_BETA} (found {version})"
+
+
+def _version(generation: Generation, machine: Machine) -> str | None:
+    return machine.package_version(generation.package.distribution)
+
+
+def _major(device: Device) -> int:
+    return device.capability[0] if device.capability else 0
+
+
+def _beta(version: str) -> int | None:
+    found = re.match(r"[\d.]+b(\d+)", version)
+    return int(found[1]) if found else None
