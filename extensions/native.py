@@ -59,7 +59,8 @@ def _runtime(threads: int) -> bytes:
 class NativeFunction:
     """A kernel whose argument struct is a Runtime, `tensors` Tensors, then scalars.
 
-    `scalars` has one letter for each: "q" for int64_t and "d" for double.
+    `scalars` has one letter for each: "q" for int64_t and "d" for double. A call may leave out
+    trailing tensors, which are then absent, like None.
     """
 
     def __init__(self, name: str, tensors: int, scalars: str) -> None:
@@ -81,6 +82,7 @@ class NativeFunction:
             dims = len(strides)
             code = _DTYPE_CODES[tensor.dtype]
             parts.append(_PACK_TENSOR[dims](address, code, dims, *tensor.shape, *strides))
+        parts.append(_ABSENT * (self.tensors - len(tensors)))
         parts.append(self.scalars.pack(*scalars))
         argument = b"".join(parts)
         if self.entry is None or len(argument) != self.size:

@@ -1,0 +1,97 @@
+// Decode's two products. The head dimension runs along the lanes, and K and V are read where they
+// lie. Memory sets the pace, so each product prefetches what the next will read, line for line.
+#pragma once
+
+#include "csrc/simd/transpose.h"
+
+namespace kl::KL_ISA {
+
+constexpr int kDecodeRows = 4;     // rows that share one pass over a block
+constexpr int kDecodeBlock = 32;   // keys
+constexpr int kStep = 2 * kLanes;  // elements; rows are a whole number of these
+constexpr int kDecodeSums = kRegisters / 2;
+
+// The rows of one head: each is `offset` bytes past its address.
+struct HeadRows {
+  char* const* addresses;
+  int64_t offset;
+
+  template <class T>
+  KL_INLINE const T* row(int64_t j) const {
+    return reinterpret_cast<const T*>(addresses[j] + offset);
+  }
+};
+
+template <class T>
+KL_INLINE void prefetch_step(const T* from) {
+  KL_UNROLL
+  for (size_t byte = 0; byte < kStep * sizeof(T); byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(from) + byte, 0, 2);
+  }
+}
+
+// products[r * kDecodeBlock + j] gets lanes that add up to row r of `queries` times key j.
+// It rounds `count` up to whole vectors, for which the rows must exist.
+template <class T, int kRows>
+void dot_keys(const float* queries, int64_t length, HeadRows keys, HeadRows upcoming, int count,
+              Vec* products) {
+  constexpr int kKeys = lesser(4, kDecodeSums / (kRows == 3 ? 4 : kRows));
+  for (int j = 0; j < count; j += kKeys) {
+    Vec sums[kRows][kKeys] = {};
+    const T *key[kKeys], *ahead[kKeys];
+    KL_UNROLL
+    for (int t = 0; t < kKeys; ++t) key[t] = keys.row<T>(j + t), ahead[t] = upcoming.row<T>(j + t);
+    for (int64_t d = 0; d < length; d += kStep) {
+      TwoVecs x[kKeys];
+      KL_UNROLL
+      for (int t = 0; t < kKeys; ++t) x[t] = load_two(key[t] + d), prefetch_step(ahead[t] + d);
+      KL_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const TwoVecs query = load_two(queries + r * length + d);
+        KL_UNROLL
+        for (int t = 0; t < kKeys; ++t) {
+          sums[r][t] = fma(query.second, x[t].second, fma(query.first, x[t].first, sums[r][t]));
+        }
+      }
+    }
+    KL_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      KL_UNROLL
+      for (int t = 0; t < kKeys; ++t) products[r * kDecodeBlock + j + t] = sums[r][t];
+    }
+  }
+}
+
+// Adds to row r of `outputs`, from column `d` on, the sum of weights[r * kDecodeBlock + j] * value j.
+template <class T, int kRows, int kSteps = lesser(4, kDecodeSums / 2 / kRows)>
+void add_values(const float* weights, HeadRows values, HeadRows upcoming, int count, float* outputs,
+                int64_t length, int64_t d = 0) {
+  for (; d + kSteps * kStep <= length; d += kSteps * kStep) {
+    TwoVecs sums[kRows][kSteps] = {};
+    for (int j = 0; j < count; ++j) {
+      KL_UNROLL
+      for (int s = 0; s < kSteps; ++s) {
+        const TwoVecs x = load_two(values.row<T>(j) + d + s * kStep);
+        prefetch_step(upcoming.row<T>(j) + d + s * kStep);
+        KL_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Vec weight = splat(weights[r * kDecodeBlock + j]);
+          sums[r][s] = {fma(weight, x.first, sums[r][s].first), fma(weight, x.second, sums[r][s].second)};
+        }
+      }
+    }
+    KL_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      KL_UNROLL
+      for (int s = 0; s < kSteps; ++s) {
+        Vec* to = reinterpret_cast<Vec*>(outputs + r * length + d + s * kStep);
+        to[0] += sums[r][s].first, to[1] += sums[r][s].second;
+      }
+    }
+  }
+  if constexpr (kSteps > 1) {
+    if (d < length) add_values<T, kRows, kSteps / 2>(weights, values, upcoming, count, outputs, length, d);
+  }
+}
+
+}  // namespace kl::KL_ISA
