@@ -122,3 +122,11 @@ def size_class(elements: int) -> str | None:
     if is_compiling():
         return None
     return "small" if elements < 1 << 14 else "medium" if elements < 1 << 20 else "large"
+
+
+def check_values(holds: Tensor, message: str) -> None:
+    """For a backend in plain torch: a condition on tensor values, such as indices in range."""
+    if is_compiling() or holds.is_meta:
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise ValueError(message)

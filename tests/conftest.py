@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers share cores; spinning starves them
+os.environ["KERNEL_LOADER_TUNING"] = "0"  # a developer's own timings must not change the suite
 for _variable in ("PREFER", "DISABLE", "STRICT", "SELF_CHECK", "JIT"):
     os.environ.pop(f"KERNEL_LOADER_{_variable}", None)
 

@@ -11,7 +11,15 @@ from kernel_loader.extensions.case import Arguments, Case, Draw
 from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
 from kernel_loader.extensions.flash_attention.textbook import textbook
 
-__all__ = ["CASES", "attention_case", "probe", "textbook"]
+__all__ = [
+    "CASES",
+    "as_packed",
+    "attention_case",
+    "lengths_info",
+    "padding_mask",
+    "probe",
+    "textbook",
+]
 
 
 def attention_case(
@@ -59,7 +67,7 @@ def _prefixes(width: int, *lengths: int) -> Callable[[Draw], Tensor]:
     return lambda draw: (torch.arange(width) < torch.tensor(lengths)[:, None]).to(draw.device)
 
 
-def _padding_mask(width: int, *lengths: int) -> Callable[[Draw], Tensor]:
+def padding_mask(width: int, *lengths: int) -> Callable[[Draw], Tensor]:
     return lambda draw: _prefixes(width, *lengths)(draw)[:, None, None]
 
 
@@ -72,11 +80,11 @@ def _additive(draw: Draw) -> Tensor:
 
 
 def _lowest(draw: Draw) -> Tensor:
-    hidden = ~_padding_mask(53, 53, 20)(draw)
+    hidden = ~padding_mask(53, 53, 20)(draw)
     return draw(2, 1, 1, 53).masked_fill(hidden, torch.finfo(draw.dtype).min)
 
 
-def _lengths(*lengths: int) -> Callable[[Draw], SeqLenInfo]:
+def lengths_info(*lengths: int) -> Callable[[Draw], SeqLenInfo]:
     return lambda draw: SeqLenInfo.from_lengths(torch.tensor(lengths, device=draw.device))
 
 
@@ -99,7 +107,7 @@ def _sinks(heads: int) -> Callable[[Draw], Tensor]:
 
 
 _case = attention_case
-_PACKED = _each(lambda x: x[0])
+as_packed = _each(lambda x: x[0])
 _SMALL = (2, 37, 53, (4, 2), 16)
 _ALL_SCORE_OPTIONS: Arguments = dict(
     causal=True, window=(40, 0), softcap=5.0, alibi_slopes=_slopes(4), sinks=_sinks(4), scale=0.3
@@ -126,7 +134,7 @@ CASES = (
     _case("heads_first", *_SMALL, edit=_each(_heads_first)),
     _case("strided_head", *_SMALL, edit=_each(lambda x: x[..., 1::2])),
     _case("expanded", *_SMALL, edit=_each(lambda x: x[:1, :, :1].expand_as(x))),
-    _case("padding_mask", 3, 40, 300, (2, 2), 32, attn_mask=_padding_mask(300, 300, 131, 1)),
+    _case("padding_mask", 3, 40, 300, (2, 2), 32, attn_mask=padding_mask(300, 300, 131, 1)),
     _case("bool_mask", *_SMALL, attn_mask=_with_empty_rows, causal=True),
     _case("bool_mask_transposed", *_SMALL, attn_mask=lambda draw: draw.bools(4, 53, 37).mT),
     _case("query_mask", *_SMALL, attn_mask=lambda draw: draw.bools(37, 1), return_lse=True),
@@ -144,12 +152,12 @@ CASES = (
           return_lse=True),
     _case("all_options", *_SMALL, **_ALL_SCORE_OPTIONS, attn_mask=_additive, return_lse=True,
           grad=("sinks", "attn_mask")),
-    _case("packed", 1, 100, 100, (4, 2), 16, edit=_PACKED, seq_len_info_q=_lengths(30, 0, 69, 1),
+    _case("packed", 1, 100, 100, (4, 2), 16, edit=as_packed, seq_len_info_q=lengths_info(30, 0, 69, 1),
           causal=True),
-    _case("packed_cross", 1, 50, 90, (4, 4), 16, edit=_PACKED, **_ALL_SCORE_OPTIONS,
+    _case("packed_cross", 1, 50, 90, (4, 4), 16, edit=as_packed, **_ALL_SCORE_OPTIONS,
           return_lse=True,
-          seq_len_info_q=_lengths(30, 5, 0, 15), seq_len_info_kv=_lengths(41, 0, 39, 10)),
-    _case("padded_right", 3, 40, 40, (2, 2), 16, seq_len_info_q=_lengths(40, 0, 17), causal=True),
+          seq_len_info_q=lengths_info(30, 5, 0, 15), seq_len_info_kv=lengths_info(41, 0, 39, 10)),
+    _case("padded_right", 3, 40, 40, (2, 2), 16, seq_len_info_q=lengths_info(40, 0, 17), causal=True),
     _case("padded_keys_only", *_SMALL, seq_len_info_kv=_holes(2, 53), causal=True),
     _case("padded_holes", *_SMALL, seq_len_info_q=_holes(2, 37), seq_len_info_kv=_holes(2, 53),
           edit=_nan_padding, attn_mask=_additive, return_lse=True, **_ALL_SCORE_OPTIONS,
@@ -157,7 +165,7 @@ CASES = (
     _case("decode", 2, 1, 1100, (8, 2), 64),
     _case("decode_one_head", 1, 1, 1300, (1, 1), 40, value_dim=72, return_lse=True),
     _case("decode_few", 2, 5, 600, (6, 2), 32, causal=True),
-    _case("decode_static_cache", 3, 1, 1200, (4, 2), 32, attn_mask=_padding_mask(1200, 700, 3, 0)),
+    _case("decode_static_cache", 3, 1, 1200, (4, 2), 32, attn_mask=padding_mask(1200, 700, 3, 0)),
     _case("decode_all_options", 2, 3, 700, (4, 2), 16, **_ALL_SCORE_OPTIONS, return_lse=True,
           attn_mask=lambda draw: draw(2, 4, 3, 700)),
 )
@@ -176,8 +184,8 @@ def probe(call: Call) -> Case:
         "alibi_slopes": _slopes(heads),
         "sinks": _sinks(heads),
         "return_lse": True,
-        "seq_len_info_q": _lengths(3, 4) if "packed" in has else _lengths(7, 4, 5),
-        "seq_len_info_kv": _lengths(6, 5) if "packed" in has else _lengths(9, 11, 6),
+        "seq_len_info_q": lengths_info(3, 4) if "packed" in has else lengths_info(7, 4, 5),
+        "seq_len_info_kv": lengths_info(6, 5) if "packed" in has else lengths_info(9, 11, 6),
         "attn_mask": lambda draw: (
             draw(3, 1, queries, keys)
             if "float_mask" in has
@@ -194,7 +202,7 @@ def probe(call: Call) -> Case:
         (heads, 2 if "gqa" in has else heads),
         call.head_dim or 16,
         value_dim=call.value_dim,
-        edit=_PACKED if "packed" in has else None,
+        edit=as_packed if "packed" in has else None,
         grad=grad,
         **{option: choices[option] for option in call.options if option in choices},
     )

@@ -13,10 +13,10 @@ from kernel_loader.extensions.flash_attention.options import Window
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     with without_autocast(q.device.type):
-        return attend_padded(_attend, q, k, v, **options)
+        return attend_padded(attend, q, k, v, **options)
 
 
-def _attend(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -6,7 +6,7 @@
 namespace kl::KL_ISA {
 
 // e^x for x <= 88. Exactly 1 at 0, and exactly 0 below -87.7, so that a masked score weighs nothing.
-// The relative error grows by 1e-8 per unit of |x|, which is less than the rounding of x itself.
+// The relative error grows by 1e-8 per unit of |x| (5e-8 with no FMA): less than the rounding of x.
 KL_INLINE Vec exp_bounded(Vec x) {
   constexpr float kLog2E = 1.44269504f;
   // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.

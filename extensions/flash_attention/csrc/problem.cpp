@@ -75,6 +75,7 @@ Error check_pages(const Problem& p) {
     const int64_t length = p.seq_lens.index(n);
     KL_REQUIRE(length >= 0 && length <= table.size[1] * page_size,
                "seq_lens has a length that is negative, or more than block_table has room for");
+    KL_REQUIRE(length == 0 || length >= p.q.size[1], "seq_lens must include the new tokens in q");
     for (int64_t page = 0; page * page_size < length; ++page) {
       KL_REQUIRE(table.index(n, page) >= 0 && table.index(n, page) < p.k.size[0],
                  "block_table names a block that the cache does not have");

@@ -1,0 +1,1 @@
+"""Causal attention over a key-value cache that is kept in blocks."""
