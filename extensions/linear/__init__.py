@@ -1,0 +1,1 @@
+"""A linear layer: `x @ weight.T + bias`."""
