@@ -1,0 +1,26 @@
+"""`cross_entropy` through torch's own function, in at least float32."""
+
+import torch
+from torch import Tensor
+
+from kernel_loader.extensions.indices import check_range
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Tensor:
+    classes = logits.shape[-1]
+    check_range("target", target, classes, "classes", ignore_index)
+    loss = torch.nn.functional.cross_entropy(
+        logits.reshape(-1, classes).to(torch.promote_types(logits.dtype, torch.float32)),
+        target.reshape(-1).long(),
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
+    )
+    return loss.view(target.shape) if reduction == "none" else loss

@@ -1,0 +1,25 @@
+"""The range check of index tensors, whose values a contract cannot read."""
+
+from torch import Tensor
+
+from kernel_loader.extensions.torch_op import is_plain_eager
+
+
+def check_range(name: str, indices: Tensor, count: int, unit: str, skip: int | None = None) -> None:
+    """Raise unless each index is `skip` or names one of `count` things.
+
+    Traced programs and CUDA are left to the bounds check of torch's own indexing, which needs no
+    wait for the device.
+    """
+    if indices.is_cuda or indices.is_meta or not is_plain_eager(indices):
+        return
+    indices = indices.long()
+    outside = (indices < 0) | (indices >= count)
+    if skip is not None:
+        outside &= indices != skip
+    if outside.any():
+        allowed = f"from 0 to {count - 1}" + ("" if skip is None else f", or {skip}")
+        raise ValueError(
+            f"{name} holds {int(indices[outside][0])}, which is out of range for {count} {unit}; "
+            f"it must be {allowed}"
+        ) from None

@@ -1,0 +1,1 @@
+"""A linear layer and its cross-entropy, never holding all the logits."""
