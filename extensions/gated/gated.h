@@ -1,6 +1,9 @@
 // out = activation(gate) * up, and its gradients, for activations of the form x * F(x).
 //
-// An Activation has `fraction(x)`, which is F, and `slope(x, fraction)`, its derivative.
+// F is built on one exponential. An Activation has:
+//   exponent(x)         that exponential's argument, at most kLargestExponent
+//   fraction(x, power)  F, given the exponential
+//   slope(x, fraction)  the derivative of F
 #pragma once
 
 #include "csrc/simd/math.h"
@@ -20,7 +23,7 @@ struct GatedBackwardArgs {
   int64_t variant;
 };
 
-KL_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
+constexpr float kLargestExponent = 88.7f;  // `exp_bounded` is infinite here, and wrong beyond
 
 // Calls `body(row, start, length)` for spans that cover `x`. If the rows of every tensor are
 // adjacent, they count as one long row.
@@ -36,25 +39,51 @@ Error parallel_spans(const Runtime& runtime, const Tensor& x, bool adjacent, Bod
   });
 }
 
+// Calls `finish(index, count, x, F(x))` for each pair of `gate`, having prefetched `wanted`.
+// One loop would be a chain of dependent steps too long for the CPU to overlap its turns, so
+// three short loops take each block in turn.
+template <class Activation, class T, class Finish, class... Wanted>
+KL_INLINE void for_each_fraction(const T* gate, int64_t n, Finish finish, const Wanted*... wanted) {
+  constexpr int64_t kBlock = 512;
+  Vec memory[kBlock / kLanes];
+  Pair* block = reinterpret_cast<Pair*>(memory);
+  for (int64_t start = 0; start < n; start += kBlock) {
+    const int64_t length = lesser(kBlock, n - start);
+    for_each_pair(length, [&](int64_t i, int count) KL_INLINE_LAMBDA {
+      const Pair x = load_pair(gate + start + i, count);
+      pair_at(block, i) = {Activation::exponent(x.a), Activation::exponent(x.b)};
+    });
+    for (int64_t i = 0; i < length; i += kPairLanes) {
+      prefetch_pair(gate + start + kBlock + i);
+      (prefetch_pair(wanted + start + i), ...);
+      pair_at(block, i) = {exp_bounded(pair_at(block, i).a), exp_bounded(pair_at(block, i).b)};
+    }
+    for_each_pair(length, [&](int64_t i, int count) KL_INLINE_LAMBDA {
+      const Pair x = load_pair(gate + start + i, count), power = pair_at(block, i);
+      const Pair fraction = {Activation::fraction(x.a, power.a), Activation::fraction(x.b, power.b)};
+      finish(start + i, count, x, fraction);
+    });
+  }
+}
+
 template <class Activation, class T>
 __attribute__((noinline)) void gate_span(const T* gate, const T* up, T* out, int64_t n) {
-  for_each_pair(n, [&](int64_t i, int count) KL_INLINE_LAMBDA {
-    const Pair x = load_pair(gate + i, count);
-    const Pair fraction = {Activation::fraction(x.a), Activation::fraction(x.b)};
+  const auto finish = [&](int64_t i, int count, Pair x, Pair fraction) KL_INLINE_LAMBDA {
     store_pair(out + i, x * fraction * load_pair(up + i, count), count);
-  });
+  };
+  for_each_fraction<Activation>(gate, n, finish, up, out);
 }
 
 template <class Activation, class T>
 __attribute__((noinline)) void gate_span_backward(const T* grad, const T* gate, const T* up,
                                                   T* grad_gate, T* grad_up, int64_t n) {
-  for_each_pair(n, [&](int64_t i, int count) KL_INLINE_LAMBDA {
-    const Pair x = load_pair(gate + i, count), g = load_pair(grad + i, count);
-    const Pair fraction = {Activation::fraction(x.a), Activation::fraction(x.b)};
+  const auto finish = [&](int64_t i, int count, Pair x, Pair fraction) KL_INLINE_LAMBDA {
+    const Pair g = load_pair(grad + i, count);
     const Pair slope = {Activation::slope(x.a, fraction.a), Activation::slope(x.b, fraction.b)};
     store_pair(grad_gate + i, g * load_pair(up + i, count) * fma(x, slope, fraction), count);
     store_pair(grad_up + i, x * fraction * g, count);
-  });
+  };
+  for_each_fraction<Activation>(gate, n, finish, up, grad);
 }
 
 template <class Activation>

@@ -9,13 +9,14 @@ struct Standardized {
   static constexpr bool kCentered = true;
   float estimate, shift, scale;
 
-  KL_INLINE Standardized(const T* row, int64_t n, double eps) {
+  KL_INLINE Standardized(const T* row, int64_t n, double eps, const T* wanted) {
     const Sums raw = sum_pairs(n, [&](int64_t i, int count, Pair& total, Pair&) KL_INLINE_LAMBDA {
       total = total + load_pair(row + i, count);
     });
     estimate = float(raw.first / n);
     const Sums sums =
         sum_pairs(n, [&](int64_t i, int count, Pair& total, Pair& squares) KL_INLINE_LAMBDA {
+          prefetch_pair(wanted + i);
           const Pair x = centered(load_pair(row + i, count), count);
           total = total + x;
           squares = fma(x, x, squares);

@@ -1,6 +1,7 @@
 // out = normalized(x + residual) * weight + bias, and its gradients, for any kind of normalizing.
 //
-// `Norm<T>(row, n, eps)` holds one row's statistics, and has:
+// `Norm<T>(row, n, eps, wanted)` finds one row's statistics, and meanwhile prefetches the row
+// `wanted`, so that memory is never idle. It has:
 //   kCentered   whether it subtracts the mean
 //   scale       the reciprocal of the deviation
 //   (x, count)  the normalized values of a pair
@@ -55,9 +56,9 @@ void normalize_rows(const NormArgs& args, const Pair* weight, const Pair* bias, 
       add_rows(x, residual, sums.at<T>(row), n);
       x = sums.at<T>(row);
     }
-    const Norm<T> norm(x, n, args.eps);
+    const Norm<T> norm(x, n, args.eps, out);
     for_each_pair(n, [&](int64_t i, int count) KL_INLINE_LAMBDA {
-      prefetch_pair(next + i);  // so that reading overlaps writing, as it does in a copy
+      prefetch_pair(next + i);
       if constexpr (kResidual) prefetch_pair(next_residual + i);
       const Pair normed = norm(load_pair(x + i, count), count), w = pair_at(weight, i);
       store_pair(out + i, norm.kCentered ? fma(normed, w, pair_at(bias, i)) : normed * w, count);
@@ -100,9 +101,10 @@ void backward_rows(const NormBackwardArgs& args, const Pair* weight, Pair* grad_
   for (int64_t row = first; row < end; ++row) {
     const T *x = xs.at<T>(row), *grad = grads.at<T>(row), *grad_sum = grad_sums.at<T>(row);
     T* grad_x = grad_xs.at<T>(row);
-    const Norm<T> norm(x, n, args.eps);
+    const Norm<T> norm(x, n, args.eps, grad);
     const Sums sums =
         sum_pairs(n, [&](int64_t i, int count, Pair& along, Pair& total) KL_INLINE_LAMBDA {
+          prefetch_pair(grad_x + i);
           const Pair normed = norm(load_pair(x + i, count), count), g = load_pair(grad + i, count);
           const Pair weighted = g * pair_at(weight, i);
           along = fma(weighted, normed, along);
@@ -113,16 +115,19 @@ void backward_rows(const NormBackwardArgs& args, const Pair* weight, Pair* grad_
           }
         });
     const Pair against = both(-sums.first / n), mean = both(sums.second / n);
-    const T *next = x + xs.step(), *next_grad = grad + grads.step();
+    const T *next = x + xs.step();
     for_each_pair(n, [&](int64_t i, int count) KL_INLINE_LAMBDA {
       prefetch_pair(next + i);
-      prefetch_pair(next_grad + i);
       Pair g = load_pair(grad + i, count) * pair_at(weight, i);
       if constexpr (Norm<T>::kCentered) g = g - mean;
       g = fma(norm(load_pair(x + i, count), count), against, g) * norm.scale;
       store_pair(grad_x + i, has_grad_sum ? g + load_pair(grad_sum + i, count) : g, count);
     });
   }
+}
+
+KL_INLINE void add_widened(const float* __restrict from, double* __restrict to) {
+  for (int lane = 0; lane < kPairLanes; ++lane) to[lane] += from[lane];
 }
 
 // `totals` holds `blocks` arrays, `step` apart and in the order of T; their sum goes to `to`.
@@ -175,7 +180,7 @@ Error normalize_backward(const NormBackwardArgs& args) {
         memset(scratch, 0, step * sizeof(float));
         backward_rows<Norm, T>(args, weight.get<Pair>(), pairs, pairs + pairs_in(n), row,
                                lesser(end, row + kRowsInFloat32));
-        for (int64_t i = 0; i < step; ++i) total[i] += recent[i];
+        for (int64_t i = 0; i < step; i += kPairLanes) add_widened(recent + i, total + i);
       }
     };
     const double work = 16.0 * rows * n;

@@ -10,8 +10,9 @@ struct RootMeanSquare {
   static constexpr bool kCentered = false;
   float scale;
 
-  KL_INLINE RootMeanSquare(const T* row, int64_t n, double eps) {
+  KL_INLINE RootMeanSquare(const T* row, int64_t n, double eps, const T* wanted) {
     const Sums sums = sum_pairs(n, [&](int64_t i, int count, Pair& squares, Pair&) KL_INLINE_LAMBDA {
+      prefetch_pair(wanted + i);
       const Pair x = load_pair(row + i, count);
       squares = fma(x, x, squares);
     });

@@ -15,6 +15,12 @@ constexpr int kPairLanes = 2 * kLanes;
 
 struct Pair {
   Vec a, b;
+
+  KL_INLINE Pair() : a{}, b{} {}
+  KL_INLINE Pair(Vec first, Vec second) : a(first), b(second) {}
+  // Spelled out, because GCC copies a plain struct through the stack in 16-byte pieces.
+  KL_INLINE Pair(const Pair& other) : a(other.a), b(other.b) {}
+  KL_INLINE void operator=(const Pair& other) { a = other.a, b = other.b; }
 };
 
 KL_INLINE Pair both(float x) { return {splat(x), splat(x)}; }
@@ -136,7 +142,7 @@ KL_INLINE Sums sum_pairs(int64_t n, Body body) {
   Sums sums = {};
   for (int64_t i = 0; i < n;) {
     const int64_t end = lesser(n, i + kRun);
-    Pair first = {}, second = {}, other_first = {}, other_second = {};
+    Pair first, second, other_first, other_second;
     for (; i + 2 * kPairLanes <= end; i += 2 * kPairLanes) {
       body(i, kPairLanes, first, second);
       body(i + kPairLanes, kPairLanes, other_first, other_second);

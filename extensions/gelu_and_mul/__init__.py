@@ -1,0 +1,1 @@
+"""gelu(gate) * up, the activation of GeGLU."""

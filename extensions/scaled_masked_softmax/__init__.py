@@ -1,0 +1,1 @@
+"""The softmax of attention, with its scale and masks."""
