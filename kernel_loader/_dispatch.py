@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kernel_loader._candidate import Candidate
-from kernel_loader._ranking import Verdict, rank
+from kernel_loader._ranking import Verdict, by_measurement, rank
 from kernel_loader._settings import Settings
+from kernel_loader._tuning.evidence import UNTUNED, Evidence, Tuning
 from kernel_loader._warn import warn_once
 from kernel_loader.extensions.base_extension import _Extension
 from kernel_loader.extensions.builtin_extension import ReferenceExtension
@@ -36,15 +37,18 @@ class Kernel:
         extensions: Sequence[_Extension],
         settings: Settings,
         recipe: tuple[Function, tuple[Any, ...]],
+        tuning: Tuning = UNTUNED,
     ) -> None:
         self._contract = contract
         self._bind = contract.bind
         self._settings = settings
+        self._tuning = tuning
         self._recipe = recipe  # how to load it again in another process
         self._candidates = {e.name: Candidate(e, contract, settings.self_check) for e in extensions}
         self._routes: dict[Call, Route] = {}
         # Equal kernels share a token, so that torch.compile reuses one graph for all of them.
-        self._token = _TOKENS.setdefault((contract.op, *extensions, settings), str(next(_SERIAL)))
+        identity = (contract.op, *extensions, settings, tuning)
+        self._token = _TOKENS.setdefault(identity, str(next(_SERIAL)))
         _TRACED[self._token] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +67,7 @@ class Kernel:
         call, args, options = self._bind(*args, **kwargs)
         call = self._local(call)
         verdicts, route = self._search(call)
+        evidence = self._evidence(call)
         lines: dict[str, list[object]] = {}
         for extension, priority, refusals in verdicts:
             lines[extension.name] = list(refusals)
@@ -72,6 +77,7 @@ class Kernel:
                 if priority < extension.priority:
                     lines[extension.name].append("ranks itself lower for this call")
                 lines[extension.name].extend(extension._notes(call, *args, **options))
+                lines[extension.name].extend(filter(None, [evidence.describe(extension.name)]))
         return "\n".join([f"{self._contract.op}: {_describe(call, args)}", *reason_table(lines)])
 
     def load_best(self) -> Any:
@@ -105,6 +111,8 @@ class Kernel:
         """Load extensions in rank order until one serves. Failures join their verdicts."""
         extensions = (candidate.extension for candidate in self._candidates.values())
         verdicts = rank(extensions, self._settings, this_machine(), call)
+        if call is not None and self._tuning is not UNTUNED:
+            verdicts = by_measurement(verdicts, self._settings, self._evidence(call))
         for position, verdict in enumerate(verdicts):
             if verdict.refusals:
                 continue
@@ -115,6 +123,9 @@ class Kernel:
             except RefusalError as error:
                 verdicts[position] = verdict._replace(refusals=(error.refusal,))
         return verdicts, None
+
+    def _evidence(self, call: Call) -> Evidence:
+        return self._tuning.evidence(self._contract.op, call, this_machine())
 
     def _announce(self, verdicts: list[Verdict], route: Route | None) -> None:
         """Tell of each broken extension that would have served. With no route, the error does."""

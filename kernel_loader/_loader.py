@@ -1,13 +1,20 @@
 """KernelLoader: from a name to a kernel."""
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, overload
 
 from kernel_loader._dispatch import Kernel
 from kernel_loader._registry import REGISTRY, instantiate
-from kernel_loader._settings import Patterns, Settings, matches, read_settings
+from kernel_loader._settings import (
+    Patterns,
+    Settings,
+    read_settings,
+    suggestion,
+    unmatched_patterns,
+)
+from kernel_loader._tuning.evidence import UNTUNED
+from kernel_loader._tuning.store import current_tuning
 from kernel_loader._warn import warn_once
 from kernel_loader.extensions.base_extension import _Extension
 from kernel_loader.extensions.contract import contract_of
@@ -69,10 +76,29 @@ class KernelLoader:
         kernel.load_best()
         return kernel
 
+    @overload
+    def report(self, *, as_dict: Literal[False] = False) -> str: ...
+    @overload
+    def report(self, *, as_dict: Literal[True]) -> dict[str, Any]: ...
+    def report(self, *, as_dict: bool = False) -> str | dict[str, Any]:
+        """What `kernel-loader report` prints, or with `as_dict` what `--json` does.
+
+        It follows this loader's `prefer` and `disable`, and builds nothing.
+        """
+        from kernel_loader._report import facts, text
+
+        listed = {type(self).__name__: self.REGISTRY} if self.REGISTRY else {}
+        found = facts.gather(*self._given[:2], listed)
+        return found if as_dict else text.render(found)
+
     def _kernel(
         self, name: str, op: str, extensions: list[_Extension], settings: Settings
     ) -> Kernel:
-        return Kernel(contract_of(op), extensions, settings, (_restore, (name, *self._given)))
+        contract, recipe = contract_of(op), (_restore, (name, *self._given))
+        tuned = settings.tuning and contract.builtin and len(extensions) > 1
+        return Kernel(
+            contract, extensions, settings, recipe, current_tuning() if tuned else UNTUNED
+        )
 
 
 def resolve(name: str, listed: Sequence[str] = ()) -> tuple[str, list[_Extension]]:
@@ -90,23 +116,15 @@ def _restore(name: str, prefer: Patterns, disable: Patterns, strict: bool | None
 
 
 def _warn_of_unmatched(settings: Settings, listed: list[str]) -> None:
-    for setting, patterns in (("prefer", settings.prefer), ("disable", settings.disable)):
-        names = [e.name for e in REGISTRY.all_extensions()] + listed if patterns else []
-        for pattern in patterns:
-            if not any(matches(name, pattern) for name in names):
-                source = f"{setting} (KERNEL_LOADER_{setting.upper()})"
-                message = f"{pattern!r} in {source} matches no extension{_nearest(pattern, names)}"
-                warn_once((setting, pattern), message)
+    if settings.prefer or settings.disable:
+        names = [extension.name for extension in REGISTRY.all_extensions()] + listed
+        for message in unmatched_patterns(settings, names):
+            warn_once(message.partition(";")[0], message)
 
 
 def _unknown_name(name: str, listed: Sequence[str]) -> ValueError:
     names = [*REGISTRY.ops(), *(extension.name for extension in REGISTRY.all_extensions()), *listed]
-    hint = _nearest(name, names) or f"; the ops are {', '.join(REGISTRY.ops())}"
+    hint = suggestion(name, names) or f"; the ops are {', '.join(REGISTRY.ops())}"
     plugins = REGISTRY.broken_plugins().items()
     broken = "".join(f"\nplugin {plugin} failed to load: {error}" for plugin, error in plugins)
     return ValueError(f"ext_name {name!r} is neither an op nor an extension{hint}{broken}")
-
-
-def _nearest(name: str, names: list[str]) -> str:
-    nearest = difflib.get_close_matches(name.lower(), names)
-    return f"; did you mean {' or '.join(nearest)}?" if nearest else ""

@@ -1,9 +1,11 @@
-"""Ranking: a pure function of the extensions, the settings, the machine and the call."""
+"""Ranking: a pure function of the extensions, the settings, the machine, the call and its times."""
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernel_loader._settings import Settings
+from kernel_loader._tuning.evidence import Evidence
 from kernel_loader.extensions.base_extension import _Extension
 from kernel_loader.extensions.call import Call
 from kernel_loader.extensions.machine import Machine
@@ -26,13 +28,23 @@ def rank(
     extensions: Iterable[_Extension], settings: Settings, machine: Machine, call: Call | None = None
 ) -> list[Verdict]:
     """Best first. With no call, the verdicts are about the machine's main device."""
-    verdicts = [_judge(extension, settings, machine, call) for extension in extensions]
+    return in_rank_order((_judge(e, settings, machine, call) for e in extensions), settings)
 
+
+def in_rank_order(verdicts: Iterable[Verdict], settings: Settings) -> list[Verdict]:
     def order(verdict: Verdict) -> tuple[int, float, str]:
         name = verdict.extension.name
         return settings.preference(name), -verdict.priority, name
 
     return sorted(verdicts, key=order)
+
+
+def by_measurement(ranked: list[Verdict], settings: Settings, evidence: Evidence) -> list[Verdict]:
+    """Reorder those that may serve, among those that are equally preferred."""
+    able = {verdict.extension.name: verdict for verdict in ranked if not verdict.refusals}
+    groups = itertools.groupby(able, settings.preference)
+    names = (name for _, group in groups for name in evidence.order(list(group)))
+    return [verdict if verdict.refusals else able[next(names)] for verdict in ranked]
 
 
 def availability(extension: _Extension, machine: Machine) -> tuple[Refusal, ...]:
@@ -64,17 +76,17 @@ def _judge(
     if not all(refusal.broken for refusal in refusals):
         return Verdict(extension, extension.priority, refusals)
     if call is None:
-        return Verdict(extension, _priority_on(extension, machine), refusals)
+        return Verdict(extension, priority_on(extension, machine), refusals)
     refusals = (*extension._call_refusals(call, machine), *refusals)
     priority = extension.priority if refusals else extension._priority_for(call, machine)
     return Verdict(extension, priority, refusals)
 
 
-def _priority_on(extension: _Extension, machine: Machine) -> float:
+def priority_on(extension: _Extension, machine: Machine) -> float:
     """On a machine with an accelerator, what cannot use it goes behind all that can."""
-    if extension.devices is None or not machine.accelerators:
+    if extension.devices is None or not (kinds := machine.accelerator_types):
         return extension.priority
-    usable = any(device.type in extension.devices for device in machine.accelerators)
+    usable = any(kind in extension.devices for kind in kinds)
     return extension.priority if usable else -1
 
 

@@ -18,6 +18,7 @@ class Registry:
         self._registered: dict[str, _Extension] = {}
         self._from_plugins: dict[str, _Extension] = {}
         self._broken_plugins: dict[str, str] = {}
+        self._entry_points: dict[str, importlib.metadata.EntryPoint] = {}  # by extension name
         self._plugins_read = False
 
     def register(self, extension: type[_Extension] | _Extension) -> None:
@@ -36,8 +37,15 @@ class Registry:
         return built_in + [e for e in outside.values() if self.op_of(e) == op]
 
     def all_extensions(self) -> list[_Extension]:
-        without_op = [e for e in self._outside().values() if self.op_of(e) is None]
-        return [e for op in self.ops() for e in self.extensions(op)] + without_op
+        return [e for op in self.ops() for e in self.extensions(op)] + self.without_op()
+
+    def without_op(self) -> list[_Extension]:
+        return [e for e in self._outside().values() if self.op_of(e) is None]
+
+    def distribution_of(self, name: str) -> str | None:
+        """The installed package whose entry point brought this extension."""
+        entry = self._entry_points.get(name)
+        return entry.dist.name if entry and entry.dist else None
 
     def find(self, name: str) -> _Extension | None:
         built_in = _built_in(_longest_prefix(name, builtin_ops()) or "")
@@ -56,7 +64,7 @@ class Registry:
         outside = (self._from_plugins | self._registered).values()
         return sorted({*builtin_ops(), *(extension.op for extension in outside if extension.op)})
 
-    def _add(self, table: dict[str, _Extension], given: Any) -> None:
+    def _add(self, table: dict[str, _Extension], given: Any) -> str:
         extension = instantiate(given)
         if extension.name in self._known_ops() or extension.name == extension.op:
             raise ValueError(f"name {extension.name!r} is an op's name; use '<op>_<backend>'")
@@ -69,6 +77,7 @@ class Registry:
             ):
                 raise ValueError(f"op {extension.op!r} is already an extension's name")
         table[extension.name] = extension
+        return extension.name
 
     def _read_plugins(self) -> None:
         """Takes no lock, so that neither a fork nor a plugin's own import can deadlock on one.
@@ -83,7 +92,7 @@ class Registry:
                 if inspect.ismodule(loaded):  # it may also register its classes itself
                     loaded = getattr(loaded, "EXTENSIONS", ())
                 for extension in loaded if isinstance(loaded, (list, tuple)) else [loaded]:
-                    self._add(self._from_plugins, extension)
+                    self._entry_points[self._add(self._from_plugins, extension)] = entry
                 self._broken_plugins.pop(entry.name, None)
             except (Exception, SystemExit) as error:
                 self._broken_plugins[entry.name] = f"{type(error).__name__}: {error}"

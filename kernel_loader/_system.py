@@ -6,17 +6,23 @@ import importlib.metadata
 import platform
 from typing import Any
 
-import torch
-
 from kernel_loader.op_builder.isa import architecture, chosen_isa
 
 
 def describe_system() -> dict[str, Any]:
-    cpu = {"name": cpu_name(), "architecture": architecture(), "isa": chosen_isa()}
-    return {"versions": versions(), "cpu": cpu | {"threads": torch.get_num_threads()}}
+    return {"versions": versions(), "cpu": describe_cpu(chosen_isa())}
+
+
+def describe_cpu(isa: str | None) -> dict[str, Any]:
+    import torch
+
+    threads = torch.get_num_threads()
+    return {"name": cpu_name(), "architecture": architecture(), "isa": isa, "threads": threads}
 
 
 def versions() -> dict[str, str]:
+    import torch  # here, so that the report can tell of a torch that fails to import
+
     return {
         "kernel_loader": own_version(),
         "torch": str(torch.__version__),

@@ -1,6 +1,7 @@
 """Timing calls by turns, so that a drifting clock or a busy neighbour slows all of them alike."""
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -30,16 +31,20 @@ class Stopwatch:
     device: torch.device | str = "cpu"
     cpu_time: bool = False
     pause: float = 0.0  # before each turn, for libraries whose idle threads keep spinning
+    patience: float = math.inf  # after this long, even the least rounds are given up
 
     def by_turns(self, calls: Mapping[Key, Thunk]) -> dict[Key, Timing]:
-        """Each call should have run once already, so that it builds and compiles nothing here."""
+        """Each call should have run once already, so that it builds and compiles nothing here.
+
+        One whose state grows as it runs may have a `rewind()`, which starts each turn, untimed.
+        """
         samples: dict[Key, list[float]] = {key: [] for key in calls}
         turn_seconds = min(_TURN_SECONDS, self.seconds / (_LEAST_ROUNDS * max(len(calls), 1)))
         collecting = gc.isenabled()
         gc.disable()
         try:
             start, rounds = time.perf_counter(), 0
-            while calls and (rounds < _LEAST_ROUNDS or time.perf_counter() - start < self.seconds):
+            while calls and not self._enough(rounds, time.perf_counter() - start):
                 for key, call in calls.items():
                     self._take_turn(call, samples[key], turn_seconds)
                 rounds += 1
@@ -48,9 +53,16 @@ class Stopwatch:
                 gc.enable()
         return {key: Timing(min(found), statistics.median(found)) for key, found in samples.items()}
 
+    def _enough(self, rounds: int, elapsed: float) -> bool:
+        return elapsed >= self.seconds and rounds >= (
+            1 if elapsed > self.patience else _LEAST_ROUNDS
+        )
+
     def _take_turn(self, call: Thunk, samples: list[float], seconds: float) -> None:
         if self.pause:
             time.sleep(self.pause)
+        if rewind := getattr(call, "rewind", None):
+            rewind()
         end = time.perf_counter() + seconds
         while True:
             repeats = int(_SAMPLE_SECONDS / samples[-1]) + 1 if samples else 1

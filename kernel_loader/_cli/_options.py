@@ -68,11 +68,14 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def progress(text: str) -> None:
-    """One line on stderr. A terminal shows only the latest, and an empty text clears it."""
+def progress(text: str, fleeting: bool = False) -> None:
+    """One line on stderr. A terminal shows only the latest, and an empty text clears it.
+
+    A `fleeting` one is not worth keeping in a log.
+    """
     if sys.stderr.isatty():
         print(f"\r\033[K{text[:79]}", end="", file=sys.stderr, flush=True)
-    elif text:
+    elif text and not fleeting:
         print(text, file=sys.stderr, flush=True)
 
 

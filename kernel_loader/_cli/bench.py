@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from kernel_loader._bench import table
-    from kernel_loader._bench.measure import document, measure
+    from kernel_loader._bench.measure import Result, document, measure
     from kernel_loader._bench.rows import benchmarked_ops, select_rows
     from kernel_loader._bench.timing import Stopwatch
 
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     _options.apply_threads(args)
 
     stopwatch = Stopwatch(args.seconds, device, args.cpu_time)
-    results = []
+    results: list[Result] = []
     if not args.json:
         print(table.heading(document([], stopwatch)), flush=True)
     for _, rows_of_table in itertools.groupby(rows, lambda row: row.table):

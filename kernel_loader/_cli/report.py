@@ -1,0 +1,25 @@
+"""Show this machine and each op's extensions, for a bug report (the default)."""
+
+import argparse
+import contextlib
+import sys
+
+from kernel_loader._cli import _options
+from kernel_loader._text import wants_colour
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from kernel_loader._report.facts import gather
+    from kernel_loader._report.text import render
+
+    with contextlib.redirect_stdout(sys.stderr):  # plugins and vendor packages may print
+        facts = gather()
+    if args.json:
+        _options.print_json(facts)
+    else:
+        print(render(facts, wants_colour()))
+    return 0

@@ -1,0 +1,1 @@
+"""The report: `facts` gathers it, and `text` lays it out."""

@@ -1,0 +1,127 @@
+"""Holding an extension to its op's formula in float64, on the op's sample calls."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernel_loader._candidate import Candidate
+from kernel_loader._ranking import availability, rank
+from kernel_loader._settings import Settings
+from kernel_loader.extensions import builtin_ops
+from kernel_loader.extensions.accuracy import mismatches, with_grad
+from kernel_loader.extensions.base_extension import _Extension
+from kernel_loader.extensions.builtin_extension import ReferenceExtension
+from kernel_loader.extensions.case import Arguments, Case, cases_of
+from kernel_loader.extensions.contract import contract_of
+from kernel_loader.extensions.cpu_extension import CpuExtension
+from kernel_loader.extensions.machine import this_machine
+from kernel_loader.extensions.refusal import RefusalError
+
+
+@dataclass
+class Verification:
+    name: str
+    op: str
+    device: str
+    skipped: str | None = None  # why nothing was checked
+    passed: int = 0
+    refused: int = 0  # calls beyond the extension's declared limits
+    failures: list[str] = field(default_factory=list)
+
+
+class Subject:
+    """One extension alone: no fallback can answer for it, and no self-check speaks first."""
+
+    def __init__(self, extension: _Extension, op: str) -> None:
+        self.extension, self.contract = extension, contract_of(op)
+        self.candidate = Candidate(extension, self.contract, False)
+
+    def kernel_for(self, arguments: Arguments) -> Callable[..., Any] | None:
+        """A callable with the op's signature; None if it refuses. Raises if it is broken."""
+        call = self.contract.bind(**arguments)[0]
+        if rank([self.extension], Settings(), this_machine(), call)[0].refusals:
+            return None
+        try:
+            function = self.candidate.function_for(call)
+        except RefusalError as error:
+            if error.refusal.broken:
+                raise
+            return None
+
+        def kernel(**given: Any) -> Any:
+            _, args, options = self.contract.bind(**given)
+            return function(*args, **options)
+
+        return kernel
+
+
+def verify(
+    extension: _Extension, op: str, device: torch.device, dtypes: Sequence[str] | None = None
+) -> Verification:
+    result = Verification(extension.name, op, str(device), _why_not(extension, op, device))
+    if result.skipped:
+        return result
+    subject = Subject(extension, op)
+    try:
+        subject.candidate.load()
+    except RefusalError as error:
+        if error.refusal.broken:
+            result.failures.append(f"it does not load: {error}")
+        else:
+            result.skipped = str(error)
+        return result
+    for case, dtype, backward in _checks(extension, op, dtypes):
+        found = _check(subject, case, dtype, device, backward)
+        label = f"{case}, {dtype}{', backward' * backward}"
+        result.failures += [f"{label}: {'; '.join(found)}"] if found else []
+        result.passed += found == []
+        result.refused += found is None
+    if not result.passed and not result.failures:
+        result.skipped = "it refuses every sample call"
+    return result
+
+
+def _why_not(extension: _Extension, op: str, device: torch.device) -> str | None:
+    if op not in builtin_ops():
+        return "its op comes from another package, and has no reference here"
+    if extension.devices is not None and device.type not in extension.devices:
+        return f"it runs on {' or '.join(extension.devices)} only"
+    if refusals := availability(extension, this_machine()):
+        return "; ".join(refusal.reason for refusal in refusals)
+    return None
+
+
+def _checks(
+    extension: _Extension, op: str, dtypes: Sequence[str] | None
+) -> Iterator[tuple[Case, str, bool]]:
+    our_arithmetic = isinstance(extension, (CpuExtension, ReferenceExtension))
+    for case in cases_of(op).CASES:
+        for dtype in case.dtypes:
+            if (our_arithmetic or not case.extreme) and (not dtypes or dtype in dtypes):
+                yield case, dtype, False
+                if case.grad:
+                    yield case, dtype, True
+
+
+def _check(
+    subject: Subject, case: Case, dtype: str, device: torch.device, backward: bool
+) -> list[str] | None:
+    """The broken limits, or None if the call is refused."""
+    try:
+        arguments = with_grad(case.arguments(dtype, device), case.grad if backward else ())
+    except (RuntimeError, TypeError):
+        if device.type == "cpu":
+            raise
+        return None  # the device lacks this dtype
+    try:
+        with torch.enable_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the samples are odd on purpose
+            if (kernel := subject.kernel_for(arguments)) is None:
+                return None
+            return mismatches(kernel, cases_of(subject.contract.op).textbook, arguments, dtype)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        return [f"raised {type(error).__name__}: {cause}"]
