@@ -1,0 +1,49 @@
+// Adam and AdamW: one pass over every parameter.
+#include "optimizer_step/step.h"
+
+namespace kl::KL_ISA {
+
+enum { kMeans = kFirstState, kSquares, kPeaks, kRoles };
+
+struct Args {
+  Runtime runtime;
+  Tensor table;
+  double grad_factor, lr, coupled_decay, decoupled_decay;
+  MomentSettings moments;
+};
+
+template <class T>
+static void update(const Args& a, const Table& table, const Piece piece) {
+  const Weights<T> weights(table, piece);
+  const Elements<T> grads(table, kGrads, piece), means(table, kMeans, piece);
+  const Elements<T> squares(table, kSquares, piece), peaks(table, kPeaks, piece);
+  const Moments moments(a.moments);
+  const float grad_factor = a.grad_factor, decay = a.coupled_decay;
+  const float kept = 1 - a.lr * a.decoupled_decay, rate = -a.lr / a.moments.correction1;
+  const bool coupled = decay != 0;
+  for_each_vec(piece.count, [&](int64_t i, int lanes) KL_INLINE_LAMBDA {
+    const Vec weight = weights.get(i, lanes);
+    Vec grad = grads.get(i, lanes) * grad_factor;
+    if (coupled) grad = fma(weight, splat(decay), grad);
+    const Vec mean = moments.mean(means.get(i, lanes), grad);
+    Vec square = moments.square(squares.get(i, lanes), grad);
+    means.set(i, lanes, mean);
+    squares.set(i, lanes, square);
+    if (peaks) {
+      square = max(peaks.get(i, lanes), square);
+      peaks.set(i, lanes, square);
+    }
+    weights.set(i, lanes, fma(moments.direction(mean, square), splat(rate), weight * kept));
+  });
+}
+
+static Error run(const Args& a) {
+  Table table(a.table);
+  if (const Error error = table.open(kRoles, 1 << kMasters | 1 << kPeaks)) return error;
+  return table.for_each_piece(
+      a.runtime, [&](const Piece& piece, auto type) { update<decltype(type)>(a, table, piece); });
+}
+
+KL_EXPORT(adam_step, Args, run)
+
+}  // namespace kl::KL_ISA

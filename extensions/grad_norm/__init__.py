@@ -1,0 +1,1 @@
+"""The norm of many tensors, taken as one vector."""

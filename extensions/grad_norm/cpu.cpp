@@ -1,0 +1,37 @@
+// The Euclidean norm of many tensors.
+#include "optimizer_step/sums.h"
+#include "optimizer_step/table.h"
+
+namespace kl::KL_ISA {
+
+struct Args {
+  Runtime runtime;
+  Tensor table;
+  Tensor norm;
+};
+
+static Error run(const Args& a) {
+  KL_REQUIRE(a.norm.dtype == Dtype::kF32 && a.norm.dims == 0, "norm must be one float32");
+  Table table(a.table);
+  if (const Error error = table.open(1, 0)) return error;
+  const Buffer buffer(table.pieces() * sizeof(double));
+  KL_REQUIRE(buffer, kOutOfMemory);
+  double* squares = buffer.get<double>();
+  const Error error = table.for_each_piece(a.runtime, [&](const Piece& piece, auto type) {
+    const Elements<decltype(type)> grads(table, 0, piece);
+    auto add = [&](int64_t i, int lanes, Vec* sums) KL_INLINE_LAMBDA {
+      const Vec grad = grads.get(i, lanes);
+      sums[0] = fma(grad, grad, sums[0]);
+    };
+    sum_in_blocks<1>(piece.count, squares + piece.number, add);
+  });
+  if (error) return error;
+  double total = 0;
+  for (int64_t piece = 0; piece < table.pieces(); ++piece) total += squares[piece];
+  write(a.norm.data, float(__builtin_sqrt(total)));
+  return nullptr;
+}
+
+KL_EXPORT(grad_norm, Args, run)
+
+}  // namespace kl::KL_ISA

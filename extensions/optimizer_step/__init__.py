@@ -1,0 +1,1 @@
+"""What the ops that update parameters share. Not an op."""

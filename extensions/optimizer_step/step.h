@@ -1,0 +1,62 @@
+// What the optimizers' kernels share.
+#pragma once
+
+#include "optimizer_step/table.h"
+
+namespace kl::KL_ISA {
+
+enum Role { kParams, kGrads, kMasters, kFirstState };
+
+// The parameters, seen through their float32 masters if they have any.
+template <class T>
+class Weights {
+ public:
+  Weights(const Table& table, const Piece& piece)
+      : params_(table, kParams, piece), masters_(table, kMasters, piece) {}
+
+  KL_INLINE Vec get(int64_t i, int lanes) const {
+    const Vec param = params_.get(i, lanes);
+    if (!has_masters()) return param;
+    // A weight that was changed since the last step overrules its master.
+    const Vec master = masters_.get(i, lanes);
+    return params_.rounded(master) == param ? master : param;
+  }
+  KL_INLINE void set(int64_t i, int lanes, Vec x) const {
+    params_.set(i, lanes, x);
+    if (has_masters()) masters_.set(i, lanes, x);
+  }
+
+ private:
+  KL_INLINE bool has_masters() const { return std::is_same_v<T, Mixed> && masters_; }
+
+  const Elements<T> params_, masters_;
+};
+
+// Adam's running means of the gradient and of its square.
+struct MomentSettings {
+  double beta1, beta2, eps;
+  double correction1, correction2;  // 1 - beta^step
+};
+
+class Moments {
+ public:
+  explicit Moments(const MomentSettings& s)
+      : beta1_(s.beta1),
+        beta2_(s.beta2),
+        rest1_(1 - s.beta1),
+        rest2_(1 - s.beta2),
+        eps_(s.eps),
+        inverse_root_(1 / __builtin_sqrt(s.correction2)) {}
+
+  KL_INLINE Vec mean(Vec old, Vec grad) const { return fma(grad, splat(rest1_), old * beta1_); }
+  KL_INLINE Vec square(Vec old, Vec grad) const { return fma(grad * rest2_, grad, old * beta2_); }
+  // Still to be divided by correction1.
+  KL_INLINE Vec direction(Vec mean, Vec square) const {
+    return mean / fma(sqrt(square), splat(inverse_root_), splat(eps_));
+  }
+
+ private:
+  float beta1_, beta2_, rest1_, rest2_, eps_, inverse_root_;
+};
+
+}  // namespace kl::KL_ISA

@@ -1,0 +1,105 @@
+"""Handing many tensors to one native call, as the table that table.h reads."""
+
+import array
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_loader.extensions.native import NativeFunction, NativeLibrary
+from kernel_loader.extensions.torch_op import define_op
+
+_DTYPE_CODES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
+MOMENT_SCALARS = ("beta1", "beta2", "eps", "correction1", "correction2")
+
+
+def moment_scalars(
+    step: int, betas: tuple[float, float], eps: float, bias_correction: bool = True
+) -> tuple[float, ...]:
+    """MomentSettings of step.h."""
+    corrections = [1 - beta**step if bias_correction else 1.0 for beta in betas]
+    return *betas, eps, *corrections
+
+
+def table_of(roles: Sequence[Sequence[Tensor]]) -> Tensor:
+    """The tensors must be contiguous, and must outlive the table. An empty role is absent."""
+    count = len(roles[0])
+    cells = [0, *[tensor.numel() for tensor in roles[0]]]
+    for tensors in roles:
+        if not tensors:
+            cells += [0] * (count + 1)
+            continue
+        dtypes = {tensor.dtype for tensor in tensors}
+        if len(dtypes) > 1 or not dtypes <= _DTYPE_CODES.keys():
+            raise TypeError("each list must be all float32, all bfloat16 or all float16")
+        cells += [_DTYPE_CODES[dtypes.pop()], *[tensor.data_ptr() for tensor in tensors]]
+    return torch.frombuffer(array.array("q", cells), dtype=torch.int64).view(-1, count + 1)
+
+
+def is_flat(tensors: Sequence[Tensor]) -> bool:
+    return all([tensor.is_contiguous() and not tensor.is_neg() for tensor in tensors])
+
+
+def in_memory_order(tensor: Tensor, like: Tensor) -> Tensor:
+    """A view that is contiguous if both are dense in one layout, such as channels-last."""
+    return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True))
+
+
+def define_step(
+    library: NativeLibrary, name: str, states: Sequence[str], scalars: Sequence[str]
+) -> Callable[..., None]:
+    """The operator `name(params, grads, masters, *states, *scalars)`. A list may be None."""
+    function = library.function(name, 1, "d" * len(scalars))
+    lists = 3 + len(states)
+
+    def run(*args: Any) -> None:
+        _step(function, args[:lists], args[lists:])
+
+    written = [f"Tensor({chr(98 + i)}!)[] {role}" for i, role in enumerate(["masters", *states])]
+    arguments = [
+        "Tensor(a!)[] params",
+        "Tensor[] grads",
+        *written,
+        *(f"float {s}" for s in scalars),
+    ]
+    op = define_op(f"{name}({', '.join(arguments)}) -> ()", run, lambda *args: None)
+
+    def call(*args: Any) -> None:
+        with torch.no_grad():
+            op(*[[] if arg is None else arg for arg in args])
+
+    return call
+
+
+def _step(function: NativeFunction, roles: Sequence[Sequence[Tensor]], scalars: Any) -> None:
+    params = roles[0]
+    shapes = [param.shape for param in params]
+    if any(tensors and [tensor.shape for tensor in tensors] != shapes for tensors in roles[1:]):
+        raise ValueError("each list must have the length and shapes of params")
+    if len({param.data_ptr() for param in params}) < len(params) and _share_memory(params):
+        for i in range(len(params)):  # in turn, as torch does, and not in a race
+            _step(function, [tensors[i : i + 1] for tensors in roles], scalars)
+        return
+    flat, copied = [], []
+    for role, tensors in enumerate(roles):
+        if tensors and not (is_flat(tensors) and (role == 0 or flat[0] is params)):
+            views = [_aligned(tensor, param) for tensor, param in zip(tensors, params, strict=True)]
+            tensors = [view.resolve_neg().contiguous() for view in views]
+            if role != 1:
+                copied += [(v, t) for v, t in zip(views, tensors, strict=True) if v is not t]
+        flat.append(tensors)
+    function((table_of(flat),), *scalars)
+    with torch.no_grad():
+        for view, copy in copied:
+            view.copy_(copy)
+
+
+def _aligned(tensor: Tensor, param: Tensor) -> Tensor:
+    return tensor if param.is_contiguous() else in_memory_order(tensor.detach(), param)
+
+
+def _share_memory(params: Sequence[Tensor]) -> bool:
+    starts = sorted(param.data_ptr() for param in params if param.numel())
+    return any(a == b for a, b in itertools.pairwise(starts))

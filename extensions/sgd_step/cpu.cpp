@@ -1,0 +1,43 @@
+// Stochastic gradient descent: one pass over every parameter.
+#include "optimizer_step/step.h"
+
+namespace kl::KL_ISA {
+
+enum { kBuffers = kFirstState, kRoles };
+
+struct Args {
+  Runtime runtime;
+  Tensor table;
+  double grad_factor, lr, weight_decay, momentum, dampening, nesterov;
+};
+
+template <class T>
+static void update(const Args& a, const Table& table, const Piece piece) {
+  const Weights<T> weights(table, piece);
+  const Elements<T> grads(table, kGrads, piece), buffers(table, kBuffers, piece);
+  const float grad_factor = a.grad_factor, rate = -a.lr, decay = a.weight_decay;
+  const float momentum = a.momentum, undamped = 1 - a.dampening;
+  const bool decays = decay != 0, nesterov = a.nesterov != 0;
+  for_each_vec(piece.count, [&](int64_t i, int lanes) KL_INLINE_LAMBDA {
+    const Vec weight = weights.get(i, lanes);
+    Vec grad = grads.get(i, lanes) * grad_factor;
+    if (decays) grad = fma(weight, splat(decay), grad);
+    if (buffers) {
+      const Vec velocity = fma(buffers.get(i, lanes), splat(momentum), grad * undamped);
+      buffers.set(i, lanes, velocity);
+      grad = nesterov ? fma(velocity, splat(momentum), grad) : velocity;
+    }
+    weights.set(i, lanes, fma(grad, splat(rate), weight));
+  });
+}
+
+static Error run(const Args& a) {
+  Table table(a.table);
+  if (const Error error = table.open(kRoles, 1 << kMasters | 1 << kBuffers)) return error;
+  return table.for_each_piece(
+      a.runtime, [&](const Piece& piece, auto type) { update<decltype(type)>(a, table, piece); });
+}
+
+KL_EXPORT(sgd_step, Args, run)
+
+}  // namespace kl::KL_ISA
