@@ -38,17 +38,21 @@ def adapt(
     """Call `attend` with inputs that are not empty, a positive scale and `dropout_p` below 1."""
     if q.numel() == 0 or k.numel() == 0:
         return zeros_in_graph(q, k, v, options.get("attn_mask"))
-    if scale is None:
-        scale = q.shape[-1] ** -0.5
-    elif -_SMALLEST_SCALE < scale < _SMALLEST_SCALE:  # kernels scale -inf too, which gives NaN
-        q, scale = q * scale, 1.0
-    elif scale < 0:
-        q, scale = -q, -scale
+    q, scale = positive_scale(q, scale)
     if 0 < dropout_p < 1:
         options["dropout_p"] = dropout_p
     with without_autocast(q.device.type):
         out = attend(q, k, v, scale=scale, window=(window[0], 0) if causal else window, **options)
     return (out * 0 if dropout_p == 1 else out).contiguous()
+
+
+def positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """The same scores. Kernels scale the -inf of hidden keys too, so any other scale gives NaN."""
+    if scale is None:
+        return q, q.shape[-1] ** -0.5
+    if -_SMALLEST_SCALE < scale < _SMALLEST_SCALE:
+        return q * scale, 1.0
+    return (q, scale) if scale > 0 else (-q, -scale)
 
 
 def zeros_in_graph(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:

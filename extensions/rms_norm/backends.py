@@ -2,6 +2,7 @@
 
 from kernel_loader.extensions.builtin_extension import ReferenceExtension
 from kernel_loader.extensions.cpu_extension import CpuExtension
+from kernel_loader.extensions.npu_extension import NpuExtension
 
 
 class RmsNormCpu(CpuExtension):
@@ -10,9 +11,15 @@ class RmsNormCpu(CpuExtension):
     features = ("backward", "empty", "mixed_dtypes")
 
 
+class RmsNormNpu(NpuExtension):
+    name = "rms_norm_npu"
+    op = "rms_norm"
+    features = ("backward", "subclass", "mixed_dtypes")
+
+
 class RmsNormReference(ReferenceExtension):
     name = "rms_norm_reference"
     op = "rms_norm"
 
 
-EXTENSIONS = (RmsNormCpu, RmsNormReference)
+EXTENSIONS = (RmsNormNpu, RmsNormCpu, RmsNormReference)

@@ -2,6 +2,7 @@
 
 from kernel_loader.extensions.builtin_extension import ReferenceExtension
 from kernel_loader.extensions.cpu_extension import CpuExtension
+from kernel_loader.extensions.npu_extension import NpuExtension
 
 
 class RotaryEmbeddingCpu(CpuExtension):
@@ -18,9 +19,19 @@ class RotaryEmbeddingCpu(CpuExtension):
     )
 
 
+class RotaryEmbeddingNpu(NpuExtension):
+    name = "rotary_embedding_npu"
+    op = "rotary_embedding"
+    head_dims = range(1, 896)
+    features = (
+        *("backward", "subclass", "interleaved", "partial"),
+        *("batched_tables", "mixed_dtypes", "table_grad"),
+    )
+
+
 class RotaryEmbeddingReference(ReferenceExtension):
     name = "rotary_embedding_reference"
     op = "rotary_embedding"
 
 
-EXTENSIONS = (RotaryEmbeddingCpu, RotaryEmbeddingReference)
+EXTENSIONS = (RotaryEmbeddingNpu, RotaryEmbeddingCpu, RotaryEmbeddingReference)
