@@ -1,0 +1,1 @@
+"""Summing the experts' rows back into their tokens."""

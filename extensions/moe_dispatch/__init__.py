@@ -1,0 +1,1 @@
+"""Sorting tokens by the experts that they are routed to."""
