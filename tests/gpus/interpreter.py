@@ -1,0 +1,28 @@
+"""Mends to Triton's interpreter, which holds bfloat16 as integers and truncates to it."""
+
+import numpy as np
+import torch
+
+
+def mend_bfloat16(monkeypatch):
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widened(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def rounding_cast(self, source, target):
+        if target.scalar != tl.bfloat16:
+            return cast(self, widened(source), target)
+        rounded = torch.tensor(widened(source).data).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def widening_dot(self, a, b, *rest):
+        return dot(self, widened(a), widened(b), *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)

@@ -1,0 +1,71 @@
+"""Running the GPU extensions on CPU tensors, as if they were on a made-up machine's first GPU."""
+
+import torch
+
+from kernel_loader import KernelLoader, NoKernelError
+from kernel_loader.extensions.accuracy import with_grad
+from kernel_loader.extensions.flash_attention.cases import CASES
+from kernel_loader.extensions.flash_attention.gpu_backends import GpuAttention
+from tests.gpus.gpu_cases import TRAPS
+from tests.support.conformance import assert_conforms
+
+DAO = "flash_attention_dao_cuda"
+XFORMERS = "flash_attention_xformers_cuda"
+TRITON = "flash_attention_triton"
+
+_call_refusals = GpuAttention._call_refusals
+
+
+def pretend(monkeypatch, machine, self_check=False):
+    def as_cuda(self, call, machine):
+        return _call_refusals(self, call._replace(device="cuda"), machine)
+
+    monkeypatch.setattr(GpuAttention, "_call_refusals", as_cuda)
+    for module in ("_dispatch", "extensions.flash_attention.gpu_backends"):
+        monkeypatch.setattr(f"kernel_loader.{module}.this_machine", lambda: machine)
+    monkeypatch.setenv("KERNEL_LOADER_SELF_CHECK", str(int(self_check)))
+    monkeypatch.setattr("kernel_loader._self_check._outcomes", {})
+
+
+def load(name):
+    return KernelLoader(strict=True).load(name)
+
+
+def refusal(name, case, dtype, backward=False):
+    """The extension's reasons to refuse the case; empty if it serves it."""
+    try:
+        load(name).select(**with_grad(case.arguments(dtype), case.grad if backward else ()))
+    except NoKernelError as error:
+        return "; ".join(error.reasons[name])
+    return ""
+
+
+def check(name, case, dtype, backward=True):
+    assert_conforms(name, case.arguments(dtype), dtype, case.grad if backward else ())
+
+
+def check_if_served(name, case, dtype):
+    """With gradients if the extension allows, else without. Returns whether it served at all."""
+    for backward in (True, False):
+        if not refusal(name, case, dtype, backward):
+            check(name, case, dtype, backward)
+            return True
+    return False
+
+
+def case_named(name):
+    return next(case for case in (*CASES, *TRAPS) if case.name == name)
+
+
+def assert_compiles_to_the_same(name, case, dtype, backward=True):
+    kernel, results = load(name), []
+    torch._dynamo.reset()
+    for function in (kernel, torch.compile(kernel, backend="aot_eager", fullgraph=True)):
+        arguments = with_grad(case.arguments(dtype), case.grad if backward else ())
+        outputs = function(**arguments)
+        outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+        if backward:
+            leaves = [arguments[leaf] for leaf in case.grad]
+            outputs += torch.autograd.grad(outputs[0].float().square().sum(), leaves)
+        results.append(outputs)
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -1,0 +1,134 @@
+"""The flash-attn adapter, against stand-ins that have the real kernels' checks and quirks."""
+
+import sys
+import types
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernel_loader import KernelLoader, NoKernelError
+from kernel_loader.extensions.accuracy import with_grad
+from kernel_loader.extensions.flash_attention.cases import attention_case
+from tests.gpus import flash_attn_stand_in
+from tests.gpus.gpu_cases import ADAPTER_CASES, examples, random_cases
+from tests.gpus.pretend import DAO, case_named, check, check_if_served, load, pretend, refusal
+from tests.support.machines import A100, B200, H100, machine
+
+PACKAGES = {
+    2: {"flash-attn": "2.8.3"},
+    3: {"flash-attn-3": "3.0.0"},
+    4: {"flash-attn-4": "4.0.0b43"},
+}
+ALL = PACKAGES[2] | PACKAGES[3] | PACKAGES[4]
+# What each generation has no argument for.
+LACKS = {2: {"sinks"}, 3: {"sinks", "alibi_slopes"}, 4: {"alibi_slopes"}}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    return flash_attn_stand_in.install(monkeypatch)
+
+
+@pytest.fixture(params=PACKAGES)
+def generation(request, monkeypatch, calls):
+    pretend(monkeypatch, machine(H100, packages=PACKAGES[request.param]))
+    return request.param
+
+
+@pytest.mark.parametrize("case", ADAPTER_CASES, ids=str)
+def test_matches_float64_or_refuses(generation, case):
+    arguments = case.arguments("bfloat16")
+    beyond = arguments.keys() & {"attn_mask", *LACKS[generation]} or case.name == "largest_head"
+    beyond = beyond or (generation == 2 and case.name == "causal_alibi_lse")
+    assert check_if_served(DAO, case, "bfloat16") == (not beyond)
+
+
+@examples(25)
+@given(case=random_cases(12, softcap=st.sampled_from([None, 3.0]), return_lse=st.booleans()))
+def test_random_calls_match_float64(generation, case):
+    assert check_if_served(DAO, case, "float16")
+
+
+def test_passes_the_self_check(monkeypatch, generation):
+    pretend(monkeypatch, machine(H100, packages=PACKAGES[generation]), self_check=True)
+    check(DAO, case_named("padded_right"), "float16")
+
+
+def test_aligned_inputs_are_not_copied(generation, calls):
+    arguments = case_named("heads_first").arguments("float16")
+    load(DAO)(**arguments)
+    assert [q is arguments["q"] for _, q, _ in calls] == [True]
+
+
+def test_a_misaligned_gradient_is_copied(generation):
+    arguments = with_grad(case_named("plain").arguments("float16"), "q")
+    out, grads = load(DAO)(**arguments), []
+    wide = torch.ones(*out.shape[:-1], 65, dtype=out.dtype)
+    for grad in (wide[..., 1:], wide[..., 1:].clone()):
+        grads += torch.autograd.grad(out, arguments["q"], grad, retain_graph=True)
+    assert torch.equal(*grads)
+
+
+def test_a_nan_query_gives_a_nan_lse(generation):
+    arguments = case_named("causal_more_keys").arguments("float16")
+    arguments["q"][0, 3, 1, 0] = torch.nan
+    _, lse = load(DAO)(**arguments)
+    assert lse.isnan().nonzero().tolist() == [[0, 1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "expected"),
+    [
+        (A100, {}, 2),
+        (H100, {}, 3),
+        (B200, {}, 4),
+        (H100, {"dropout_p": 0.1}, 2),
+        (B200, {"alibi_slopes": torch.ones(2)}, 2),
+        (H100, {"sinks": torch.ones(2)}, 4),
+    ],
+)
+def test_each_call_goes_to_the_best_generation(monkeypatch, calls, gpu, options, expected):
+    pretend(monkeypatch, machine(gpu, packages=ALL))
+    arguments = case_named("plain").arguments("float16") | options
+    load(DAO)(**arguments)
+    assert [number for number, _, _ in calls] == [expected]
+    assert f"through flash-attn {expected}" in load(DAO).explain(**arguments)
+
+
+def test_dropout_reaches_the_kernel_unless_it_drops_all(monkeypatch, calls):
+    pretend(monkeypatch, machine(A100, packages=ALL))
+    arguments = case_named("plain").arguments("float16")
+    assert load(DAO)(**arguments, dropout_p=0.25).any()
+    assert not load(DAO)(**arguments, dropout_p=1.0).any()
+    assert [keywords.get("dropout_p") for _, _, keywords in calls] == [0.25, None]
+
+
+def test_deterministic_mode_reaches_the_kernel(monkeypatch, generation, calls):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    load(DAO)(**with_grad(case_named("plain").arguments("float16"), "q"))
+    assert calls[0][2]["deterministic"] is True
+
+
+def test_a_failed_import_is_broken_and_shows_its_error(monkeypatch, tmp_path, registry):
+    (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
+    pretend(monkeypatch, machine(A100, packages=PACKAGES[2]))
+    with pytest.warns(match=f"{DAO} is broken.*flash-attn 2.*undefined symbol.*reinstall"):
+        attention = KernelLoader().load("flash_attention")
+    assert attention.select(**case_named("plain").arguments("float16")) != DAO
+
+
+def test_a_bare_folder_is_not_taken_for_flash_attn_2(monkeypatch, calls):
+    """That is what flash-attn 4 leaves under the name."""
+    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
+    pretend(monkeypatch, machine(H100, packages=PACKAGES[4]))
+    check(DAO, case_named("plain"), "float16")
+    with_dropout = attention_case("dropout", 1, 4, 4, (1, 1), 8, dropout_p=0.1)
+    assert refusal(DAO, with_dropout, "float16") == "flash-attn 4 does not support dropout"
+
+    pretend(monkeypatch, machine(H100, packages=PACKAGES[2]))
+    with pytest.raises(NoKernelError, match="no attribute 'flash_attn_func'"):
+        load(DAO)
