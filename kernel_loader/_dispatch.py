@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from kernel_loader._candidate import Candidate
 from kernel_loader._ranking import Verdict, by_measurement, rank
+from kernel_loader._self_check import is_capturing
 from kernel_loader._settings import Settings
 from kernel_loader._tuning.evidence import UNTUNED, Evidence, Tuning
 from kernel_loader._warn import warn_once
@@ -98,7 +99,8 @@ class Kernel:
         self._warn_if_reference(route.name, call, verdicts)
         if local != call and self._contract.run_sharded is not None:
             route = Route(route.name, functools.partial(self._contract.run_sharded, self))
-        self._routes[call] = route
+        if not is_capturing(call):  # a capture puts the self-check off until a later call
+            self._routes[call] = route
         return route
 
     def _local(self, call: Call) -> Call:
