@@ -185,7 +185,8 @@ def _differentiate(
 _backward = define_backward_op(
     "flash_attention",
     f"flash_attention_backward({_INPUTS}, Tensor out, Tensor saved, Tensor grad_out, "
-    "Tensor? grad_lse, bool mask_grad, bool sinks_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "Tensor? grad_lse, bool mask_grad, bool sinks_grad) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_backward,
     _backward_outputs,
 )

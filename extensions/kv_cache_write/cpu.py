@@ -17,7 +17,8 @@ def _run(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) 
 
 
 kv_cache_write = define_op(
-    "kv_cache_write(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()",
+    "kv_cache_write(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, "
+    "Tensor slots) -> ()",
     _run,
     lambda *args: None,
 )

@@ -7,18 +7,34 @@ namespace kl::KL_ISA {
 
 // e^x for x <= 88. Exactly 1 at 0, and exactly 0 below -87.7, so that a masked score weighs nothing.
 // The relative error grows by 1e-8 per unit of |x| (5e-8 with no FMA): less than the rounding of x.
-KL_INLINE Vec exp_bounded(Vec x) {
+// Several vectors go step by step together: one alone is a chain too long for the CPU to overlap.
+template <int kCount>
+KL_INLINE void exp_bounded(Vec (&x)[kCount]) {
   constexpr float kLog2E = 1.44269504f;
   // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
   constexpr float kRound = 0x1.8p23f + 127;
-  x = max(splat(-88.f), x);
-  const Vec shifted = fma(x, splat(kLog2E), splat(kRound));
-  const Vec f = fma(x, splat(kLog2E), kRound - shifted);
-  Vec p = fma(splat(0.00132647423f), f, splat(0.00967151798f));  // 2^f on [-1/2, 1/2]
-  p = fma(p, f, splat(0.0555073376f));
-  p = fma(p, f, splat(0.24022242f));
-  p = fma(p, f, splat(0.693146978f));
-  return fma(p, f, splat(1.f)) * Vec(UVec(shifted) << 23);
+  // 2^f on [-1/2, 1/2], from the highest power down.
+  constexpr float kPolynomial[] = {0.00132647423f, 0.00967151798f, 0.0555073376f,
+                                   0.24022242f,  0.693146978f,  1.f};
+  Vec shifted[kCount], f[kCount];
+  auto each = [](auto step) KL_INLINE_LAMBDA {
+    KL_UNROLL
+    for (int i = 0; i < kCount; ++i) step(i);
+  };
+  each([&](int i) KL_INLINE_LAMBDA { x[i] = max(splat(-88.f), x[i]); });
+  each([&](int i) KL_INLINE_LAMBDA { shifted[i] = fma(x[i], splat(kLog2E), splat(kRound)); });
+  each([&](int i) KL_INLINE_LAMBDA { f[i] = fma(x[i], splat(kLog2E), kRound - shifted[i]); });
+  each([&](int i) KL_INLINE_LAMBDA { x[i] = splat(kPolynomial[0]); });
+  KL_UNROLL
+  for (int power = 1; power < 6; ++power) {
+    each([&](int i) KL_INLINE_LAMBDA { x[i] = fma(x[i], f[i], splat(kPolynomial[power])); });
+  }
+  each([&](int i) KL_INLINE_LAMBDA { x[i] *= Vec(UVec(shifted[i]) << 23); });
+}
+KL_INLINE Vec exp_bounded(Vec x) {
+  Vec one[1] = {x};
+  exp_bounded(one);
+  return one[0];
 }
 
 // e^x for any x; infinite above 88.4.

@@ -2,6 +2,7 @@
 // forward saved. It owns its rows of dq, and takes its turn to add to dk, dv and the mask's gradient.
 #include "csrc/simd/denormals.h"
 #include "csrc/threading.h"
+#include "flash_attention/csrc/chunk.h"
 #include "flash_attention/csrc/panel.h"
 #include "flash_attention/csrc/scratch.h"
 #include "flash_attention/csrc/turns.h"
@@ -39,7 +40,8 @@ class BackwardTask {
 
  public:
   BackwardTask(const Problem& p, const Gradients& grad, int64_t panels, Scratch& scratch)
-      : p_(p), grad_(grad), panels_(scratch.take<BackwardPanel<Math>>(panels)) {
+      : p_(p), grad_(grad), panels_(scratch.take<BackwardPanel<Math>>(panels)),
+        prefetcher_(scratch.take<char*>(4 * kKeyBlock), p) {
     auto rows_of = [&](int64_t length) {
       return Matrix{scratch.take(kKeyBlock * padded_stride(length)), padded_stride(length)};
     };
@@ -55,30 +57,30 @@ class BackwardTask {
     panel_memory_ = scratch.take(panels * panel_floats());
   }
 
-  void run(const Sequence& sequence, int64_t kv_head, Range rows, const Turn& turn) {
-    sequence_ = &sequence, kv_head_ = kv_head;
-    const int64_t count = ceil_div(rows.size(), kWidth);
+  void run(const Chunk& chunk, const Turn& turn) {
+    sequence_ = &chunk.sequence, kv_head_ = chunk.kv_head;
+    const int64_t count = chunk.panels();
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t first = rows.begin + i * kWidth;
-      start(panels_[i], Range{first, first + kWidth} & rows, panel_memory_ + i * panel_floats());
+      start(panels_[i], chunk.panel(i), panel_memory_ + i * panel_floats());
     }
-    for_each_block(sequence, sequence.band(rows), kKeyBlock, [&](Range block) {
-      const int64_t end = sequence.keys.position(block.end - 1) + 1;
+    for (Range block = chunk.block(kKeyBlock), after; !block.empty(); block = after) {
+      after = chunk.block(kKeyBlock, block);
+      const int64_t end = sequence_->keys.position(block.end - 1) + 1;
       if (grad_.mask) turn.wait_for(grad_.mask.stride[3] ? end : Turn::kEnd);
       Range touched{};
       for (int64_t i = 0; i < count; ++i) {
         const Visit visit = panels_[i].visit(block);
         if (visit.keys.empty()) continue;
-        if (touched.empty()) start_block(block);
+        if (touched.empty()) start_block(chunk, block, after);
         touched = touched | visit.keys;
         differentiate(panels_[i], visit, visit.keys.begin - block.begin);
       }
-      if (touched.empty()) return;
+      if (touched.empty()) continue;
       turn.wait_for(end);
       add_rows(grad_keys_.from(touched.begin - block.begin), grad_.k, touched);
       add_rows(grad_values_.from(touched.begin - block.begin), grad_.v, touched);
       turn.pass(end);
-    });
+    }
     Vec ones[kTileVecs];
     for (Vec& one : ones) one = splat(1);
     for (int64_t i = 0; i < count; ++i) {
@@ -133,7 +135,12 @@ class BackwardTask {
     for (int i = 0; i < kLanes; ++i) write(sequence_->at_head_first(grad_.sinks, rows[i]), float(shares[i]));
   }
 
-  void start_block(Range block) {
+  void start_block(const Chunk& chunk, Range block, Range next) {
+    prefetcher_.clear();
+    prefetcher_.add_keys(*sequence_, grad_.k, kv_head_, block);
+    prefetcher_.add_keys(*sequence_, grad_.v, kv_head_, block);
+    chunk.prefetch_keys(prefetcher_, next);
+    prefetcher_.spread_over(chunk.panels() * block.size() / 2);
     char* rows[kKeyBlock];
     sequence_->key_rows(p_.k, kv_head_, block, rows);
     pack_along<Math>(Rows(rows, block.size(), p_.k), keys_along_);
@@ -149,10 +156,10 @@ class BackwardTask {
 
   void differentiate(BackwardPanel<Math>& panel, Visit visit, int64_t skipped) {
     const int64_t count = visit.keys.size();
-    panel.compute_scores(visit, keys_along_.from(skipped), weights_, extra_);
+    panel.compute_scores(visit, keys_along_.from(skipped), weights_, prefetcher_, extra_);
     multiply<Math, Layout::kPlain>(values_along_.from(skipped), {panel.grad_out_columns, kWidth},
                                    as_matrix(grad_scores_), count, panel.vecs,
-                                   ceil_div(p_.value_dim(), kDepth), Assign{});
+                                   ceil_div(p_.value_dim(), kDepth), Assign{}, prefetcher_);
     // The scale joins here unless the mask's gradient, which has none, must be taken first.
     const bool later = grad_.mask || p_.softcap;
     for (int v = 0; v < panel.vecs; ++v) {
@@ -168,7 +175,7 @@ class BackwardTask {
 
     multiply<Math, Layout::kTransposed>(
         keys_across_.from(skipped / kDepth), words_across(grad_scores_, panel.vecs, count),
-        {panel.grad_q_columns, kWidth}, p_.dim(), panel.vecs, ceil_div(count, kDepth), Add{});
+        {panel.grad_q_columns, kWidth}, p_.dim(), panel.vecs, ceil_div(count, kDepth), Add{}, prefetcher_);
     add_product(grad_scores_, panel, panel.q_rows, p_.dim(), grad_keys_.from(skipped), count);
     add_product(weights_, panel, panel.grad_out_rows, p_.value_dim(), grad_values_.from(skipped), count);
   }
@@ -180,12 +187,21 @@ class BackwardTask {
     const Dropout dropout = kDrops ? panel.dropout(v) : Dropout{};
     const Vec keep_scale = splat(p_.keep_scale());
     Vec *weights = weights_ + v, *grads = grad_scores_ + v;
-    for (int64_t j = keys.begin; j < keys.end; ++j, weights += kTileVecs, grads += kTileVecs) {
-      const Vec weight = exp_bounded(*weights - largest) * inverse_sum;
-      const Vec kept = kDrops ? dropout.apply(keep_scale, j) : Vec{};
-      const Vec grad = (kDrops ? fma(*grads, kept, -delta) : *grads - delta) * (weight * scale);
-      *grads = weight == 0 ? Vec{} : grad;  // a hidden NaN must not spread
-      *weights = kDrops ? weight * kept : weight;
+    for (int64_t j = keys.size(); j % kBatch; ++j) weights[j * kTileVecs] = grads[j * kTileVecs] = Vec{};
+    for (int64_t j = 0; j < keys.size(); j += kBatch) {
+      Vec batch[kBatch];
+      KL_UNROLL
+      for (int i = 0; i < kBatch; ++i) batch[i] = weights[(j + i) * kTileVecs] - largest;
+      exp_bounded(batch);
+      KL_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int64_t at = (j + i) * kTileVecs;
+        const Vec weight = batch[i] * inverse_sum;
+        const Vec kept = kDrops ? dropout.apply(keep_scale, keys.begin + j + i) : Vec{};
+        const Vec grad = (kDrops ? fma(grads[at], kept, -delta) : grads[at] - delta) * (weight * scale);
+        grads[at] = weight == 0 ? Vec{} : grad;  // a hidden NaN must not spread
+        weights[at] = kDrops ? weight * kept : weight;
+      }
     }
   }
 
@@ -239,7 +255,7 @@ class BackwardTask {
     for (int64_t d = 0; d < length; d += kWidth) {
       const int vecs = ceil_div(lesser<int64_t>(kWidth, length - d), kLanes);
       multiply<Math, Layout::kPlain>(as_matrix(buffer), rows.from(0, d), sums.from(0, d), count, vecs,
-                                     ceil_div(panel.rows, kDepth), Add{});
+                                     ceil_div(panel.rows, kDepth), Add{}, prefetcher_);
     }
   }
 
@@ -257,6 +273,7 @@ class BackwardTask {
   const Problem& p_;
   const Gradients& grad_;
   BackwardPanel<Math>* panels_;
+  Prefetcher prefetcher_;
   Matrix keys_along_, values_along_, keys_across_, grad_keys_, grad_values_;
   Vec *weights_, *grad_scores_;
   Vec* extra_;  // the softcap's derivatives, then the scores' gradients as words
@@ -317,13 +334,11 @@ Error backward(Arguments arguments) {
     Task(p, grad, chunk_panels, needed);
     return parallel_tasks(p.runtime, tasks, 2.5 * extent.work, needed.bytes(), [&](int64_t task, char* memory) {
       const Turn turn(task >= gap ? counters + task - gap : nullptr, counters + task);
-      const int64_t unit = task % units, chunk = task / units, length = chunk_panels * kWidth;
-      const Sequence sequence(p, unit / p.kv_heads());
-      const Range rows = Range{chunk * length, (chunk + 1) * length} & Range{0, sequence.rows()};
-      if (rows.empty()) return;
+      const Chunk chunk(p, task % units, task / units, chunk_panels);
+      if (chunk.rows.empty()) return;
       const FlushDenormals flush;
       Scratch scratch(memory);
-      Task(p, grad, chunk_panels, scratch).run(sequence, unit % p.kv_heads(), rows, turn);
+      Task(p, grad, chunk_panels, scratch).run(chunk, turn);
     });
   });
 }

@@ -8,6 +8,9 @@
 
 namespace kl::KL_ISA {
 
+// Exponentials taken at once; as many as the registers allow.
+constexpr int kBatch = kRegisters / 4;
+
 // The keys of one block that a panel must visit.
 struct Visit {
   Range keys;
@@ -64,15 +67,15 @@ class Panel {
 
   // Fills one row of `scores` for each key; `keys` holds their rows, packed along. With a softcap,
   // `cap_slopes`, if given, gets the derivative of each capped score.
-  void compute_scores(Visit visit, Matrix keys, Vec* scores, Vec* cap_slopes = nullptr) const {
+  void compute_scores(Visit visit, Matrix keys, Vec* scores, Prefetcher& prefetcher, Vec* cap_slopes = nullptr) const {
     const Problem& p = sequence_->p;
     const Matrix queries{queries_, kWidth}, to{reinterpret_cast<float*>(scores), kWidth};
     const int64_t count = visit.keys.size(), depth = ceil_div(p.dim(), Math::kDepth);
     if constexpr (kScalesQueries) {
-      multiply<Math, Layout::kPlain>(keys, queries, to, count, vecs, depth, Assign{});
+      multiply<Math, Layout::kPlain>(keys, queries, to, count, vecs, depth, Assign{}, prefetcher);
     } else {
       multiply<Math, Layout::kPlain>(keys, queries, to, count, vecs, depth,
-                                     AssignScaled{float(p.scale)});
+                                     AssignScaled{float(p.scale)}, prefetcher);
     }
     if (p.softcap) apply_softcap(count, scores, cap_slopes);
     const int64_t first = visit.keys.begin;
@@ -159,18 +162,5 @@ class Panel {
   char* mask_rows_[kWidth];
   uint32_t keys_low_[kWidth], keys_high_[kWidth];
 };
-
-// Splits a sequence's keys into blocks of one even length, and calls `body` with the part of each
-// that lies in `keys`. The borders depend on the sequence alone, so the thread count changes no bit.
-template <class Body>
-KL_INLINE void for_each_block(const Sequence& sequence, Range keys, int64_t longest, Body body) {
-  if (keys.empty()) return;
-  const int64_t total = sequence.keys.count;
-  const int64_t length = round_up(ceil_div(total, ceil_div(total, longest)), 2 * kTileRows);
-  keys.begin -= keys.begin % 2;
-  for (int64_t first = keys.begin / length * length; first < keys.end; first += length) {
-    body(Range{first, first + length} & keys);
-  }
-}
 
 }  // namespace kl::KL_ISA

@@ -2,6 +2,7 @@
 // an online softmax. It packs each block of K and V once, so its memory does not grow with length.
 #include "csrc/simd/denormals.h"
 #include "csrc/threading.h"
+#include "flash_attention/csrc/chunk.h"
 #include "flash_attention/csrc/panel.h"
 #include "flash_attention/csrc/scratch.h"
 
@@ -17,6 +18,7 @@ template <class Math>
 struct ForwardPanel : Panel<Math> {
   Vec largest[kTileVecs], sum[kTileVecs];
   float* output;  // transposed, not yet divided by the sum
+  Visit current;
 };
 
 template <class Math>
@@ -27,30 +29,37 @@ class ForwardTask {
         block_length_(p.dim() + p.value_dim() > 256 ? kKeyBlock / 2 : kKeyBlock),
         panels_(scratch.take<ForwardPanel<Math>>(panels)),
         columns_(scratch.take(panels * panel_floats())),
-        scores_(scratch.take<Vec>(kKeyBlock * kTileVecs)) {
+        scores_(scratch.take<Vec>(kKeyBlock * kTileVecs)),
+        prefetcher_(scratch.take<char*>(2 * (panels * kWidth + kKeyBlock)), p) {
     const int64_t key_stride = padded_stride(ceil_div(p.dim(), Math::kDepth));
     const int64_t value_stride = padded_stride(p.value_dim());
     keys_ = {scratch.take(block_length_ * key_stride), key_stride};
     values_ = {scratch.take(block_length_ * value_stride), value_stride};
   }
 
-  void run(const Sequence& sequence, int64_t kv_head, Range rows) {
-    const int64_t count = ceil_div(rows.size(), kWidth);
+  // `next`, if any, is the chunk that this thread will run next.
+  void run(const Chunk& chunk, const Chunk* next) {
+    const Sequence& sequence = chunk.sequence;
+    const int64_t count = chunk.panels();
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t first = rows.begin + i * kWidth;
-      start(panels_[i], sequence, kv_head, Range{first, first + kWidth} & rows,
-            columns_ + i * panel_floats());
+      start(panels_[i], sequence, chunk.kv_head, chunk.panel(i), columns_ + i * panel_floats());
     }
-    for_each_block(sequence, sequence.band(rows), block_length_, [&](Range block) {
-      bool packed = false;
+    for (Range block = chunk.block(block_length_), after; !block.empty(); block = after) {
+      after = chunk.block(block_length_, block);
+      int64_t tiles = 0;
       for (int64_t i = 0; i < count; ++i) {
-        const Visit visit = panels_[i].visit(block);
-        if (visit.keys.empty()) continue;
-        if (!packed) pack(sequence, kv_head, block);
-        packed = true;
-        attend(panels_[i], visit, visit.keys.begin - block.begin);
+        const Range keys = (panels_[i].current = panels_[i].visit(block)).keys;
+        if (!keys.empty()) tiles += ceil_div(keys.size(), kTileRows) + p_.value_dim() / kTileRows;
       }
-    });
+      if (tiles == 0) continue;
+      pack(sequence, chunk.kv_head, block);
+      look_ahead(chunk, after, next);
+      prefetcher_.spread_over(tiles);
+      for (int64_t i = 0; i < count; ++i) {
+        const Visit visit = panels_[i].current;
+        if (!visit.keys.empty()) attend(panels_[i], visit, visit.keys.begin - block.begin);
+      }
+    }
     for (int64_t i = 0; i < count; ++i) finish(panels_[i], sequence);
   }
 
@@ -80,21 +89,29 @@ class ForwardTask {
     pack_across<Math>(Rows(rows, block.size(), p_.v), values_);
   }
 
+  void look_ahead(const Chunk& chunk, Range next_block, const Chunk* next) {
+    prefetcher_.clear();
+    if (!next_block.empty()) return chunk.prefetch_keys(prefetcher_, next_block);
+    prefetcher_.add_queries(chunk.sequence, p_.out, chunk.kv_head, chunk.rows);
+    if (!next) return;
+    prefetcher_.add_queries(next->sequence, p_.q, next->kv_head, next->rows);
+    next->prefetch_keys(prefetcher_, next->block(block_length_));
+  }
+
   void attend(ForwardPanel<Math>& panel, Visit visit, int64_t skipped) {
     const int64_t count = visit.keys.size(), depth = ceil_div(count, Math::kDepth);
-    panel.compute_scores(visit, keys_.from(skipped), scores_);
+    panel.compute_scores(visit, keys_.from(skipped), scores_, prefetcher_);
     Vec rescale[kTileVecs];
     for (int v = 0; v < panel.vecs; ++v) {
       Vec* scores = scores_ + v;
-      if (count % Math::kDepth) scores[count * kTileVecs] = splat(-kInfinity);
       const Vec largest = column_max(scores, count, panel.largest[v]);
       Vec sum;
       if (p_.dropout) {
-        sum = exponentiate(scores, depth, largest,
+        sum = exponentiate(scores, count, largest,
                            [dropout = panel.dropout(v), first = visit.keys.begin](Vec x, int64_t j)
                                KL_INLINE_LAMBDA { return dropout.apply(x, first + j); });
       } else {
-        sum = exponentiate(scores, depth, largest, [](Vec x, int64_t) KL_INLINE_LAMBDA { return x; });
+        sum = exponentiate(scores, count, largest, [](Vec x, int64_t) KL_INLINE_LAMBDA { return x; });
       }
       rescale[v] = exp_bounded(panel.largest[v] - largest);
       panel.sum[v] = fma(panel.sum[v], rescale[v], sum);
@@ -102,7 +119,7 @@ class ForwardTask {
     }
     multiply<Math, Layout::kTransposed>(
         values_.from(skipped / Math::kDepth), {reinterpret_cast<float*>(scores_), kWidth},
-        {panel.output, kWidth}, p_.value_dim(), panel.vecs, depth, RescaleAndAdd{rescale});
+        {panel.output, kWidth}, p_.value_dim(), panel.vecs, depth, RescaleAndAdd{rescale}, prefetcher_);
   }
 
   static KL_INLINE Vec column_max(const Vec* scores, int64_t count, Vec start) {
@@ -116,20 +133,24 @@ class ForwardTask {
     return max(max(most[0], most[1]), max(most[2], most[3]));
   }
 
-  // Replaces a column of scores by `words` words of weights, and returns their sum before dropout.
+  // Replaces a column of scores by words of weights, and returns their sum before dropout.
   template <class Drop>
-  static KL_INLINE Vec exponentiate(Vec* scores, int64_t words, Vec largest, Drop drop) {
+  static KL_INLINE Vec exponentiate(Vec* scores, int64_t count, Vec largest, Drop drop) {
+    for (int64_t j = count; j % kBatch; ++j) scores[j * kTileVecs] = splat(-kInfinity);
     Vec sum{};
-    for (int64_t word = 0; word < words; ++word) {
-      Vec weights[Math::kDepth];
+    for (int64_t j = 0; j < count; j += kBatch) {
+      Vec weights[kBatch];
       KL_UNROLL
-      for (int k = 0; k < Math::kDepth; ++k) {
-        const int64_t j = word * Math::kDepth + k;
-        const Vec weight = exp_bounded(scores[j * kTileVecs] - largest);
-        sum += weight;
-        weights[k] = drop(weight, j);
+      for (int i = 0; i < kBatch; ++i) weights[i] = scores[(j + i) * kTileVecs] - largest;
+      exp_bounded(weights);
+      KL_UNROLL
+      for (int i = 0; i < kBatch; i += 2) sum += weights[i] + weights[i + 1];
+      KL_UNROLL
+      for (int i = 0; i < kBatch; ++i) weights[i] = drop(weights[i], j + i);
+      KL_UNROLL
+      for (int i = 0; i < kBatch; i += Math::kDepth) {
+        scores[(j + i) / Math::kDepth * kTileVecs] = Math::across(weights + i);
       }
-      scores[word * kTileVecs] = Math::across(weights);
     }
     return sum;
   }
@@ -163,6 +184,7 @@ class ForwardTask {
   ForwardPanel<Math>* panels_;
   float* columns_;
   Vec* scores_;
+  Prefetcher prefetcher_;
   Matrix keys_, values_;
 };
 
@@ -184,20 +206,24 @@ Error prefill(const Problem& p, const Extent& extent) {
   const int64_t panels = ceil_div(extent.queries * p.group(), kWidth);
   const int64_t chunk_panels = panels_per_chunk(p, panels), chunks = ceil_div(panels, chunk_panels);
   const int64_t tasks = p.sequences() * p.kv_heads() * chunks;
+  // A thread claims a run of tasks, so that it knows what to prefetch.
+  const int64_t threads = p.runtime.threads;
+  const int64_t run = threads == 1 ? tasks : greater<int64_t>(1, tasks / (16 * threads));
+  auto chunk_of = [&](int64_t task) {  // under causality, a unit's last chunk is its longest
+    return Chunk(p, task / chunks, chunks - 1 - task % chunks, chunk_panels);
+  };
   return with_math(p.q.dtype, [&](auto math) {
     using Task = ForwardTask<decltype(math)>;
     Scratch needed;
     Task(p, chunk_panels, needed);
-    return parallel_tasks(p.runtime, tasks, extent.work, needed.bytes(), [&](int64_t task, char* memory) {
-      const int64_t unit = task / chunks;
-      const int64_t chunk = chunks - 1 - task % chunks;  // under causality, the longest first
-      const Sequence sequence(p, unit / p.kv_heads());
-      const int64_t length = chunk_panels * kWidth;
-      const Range rows = Range{chunk * length, (chunk + 1) * length} & Range{0, sequence.rows()};
-      if (rows.empty()) return;
+    return parallel_tasks(p.runtime, ceil_div(tasks, run), extent.work, needed.bytes(), [&](int64_t index, char* memory) {
       const FlushDenormals flush;
       Scratch scratch(memory);
-      Task(p, chunk_panels, scratch).run(sequence, unit % p.kv_heads(), rows);
+      Task worker(p, chunk_panels, scratch);
+      for (int64_t task = index * run, end = lesser(task + run, tasks); task < end; ++task) {
+        const Chunk chunk = chunk_of(task), next = chunk_of(lesser(task + 1, end - 1));
+        if (!chunk.rows.empty()) worker.run(chunk, task + 1 < end ? &next : nullptr);
+      }
     });
   });
 }

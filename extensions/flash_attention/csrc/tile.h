@@ -1,7 +1,7 @@
 // The one matrix product behind prefill and backward: broadcast scalars times rows of vectors.
 #pragma once
 
-#include "csrc/simd/vec.h"
+#include "flash_attention/csrc/prefetch.h"
 
 namespace kl::KL_ISA {
 
@@ -92,25 +92,26 @@ KL_INLINE void multiply_tile(Matrix a, Matrix b, Matrix c, int64_t depth, Finish
 // Covers the rows with tiles of nearly equal height: a low one could not hide the adder's latency.
 template <class Math, Layout kLayout, int kVecs, int kRows = kTileRows, class Finish>
 KL_INLINE void multiply_rows(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t tiles,
-                             int64_t depth, Finish finish) {
+                             int64_t depth, Finish finish, Prefetcher& prefetcher) {
   for (; rows > (kRows - 1) * tiles; rows -= kRows, --tiles) {
+    prefetcher.step();
     multiply_tile<Math, kLayout, kRows, kVecs>(a, b, c, depth, finish);
     a = kLayout == Layout::kPlain ? a.from(kRows) : a.from(0, kRows);
     c = c.from(kRows);
   }
   if constexpr (kRows > 1) {
-    if (rows) multiply_rows<Math, kLayout, kVecs, kRows - 1>(a, b, c, rows, tiles, depth, finish);
+    if (rows) multiply_rows<Math, kLayout, kVecs, kRows - 1>(a, b, c, rows, tiles, depth, finish, prefetcher);
   }
 }
 
 // C (rows by vecs) from A (rows by depth, or its transpose) times B (depth by vecs), in words.
 template <class Math, Layout kLayout, int kVecs = kTileVecs, class Finish>
 __attribute__((noinline)) void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int vecs,
-                                        int64_t depth, Finish finish) {
+                                        int64_t depth, Finish finish, Prefetcher& prefetcher) {
   if constexpr (kVecs > 1) {
-    if (vecs < kVecs) return multiply<Math, kLayout, kVecs - 1>(a, b, c, rows, vecs, depth, finish);
+    if (vecs < kVecs) return multiply<Math, kLayout, kVecs - 1>(a, b, c, rows, vecs, depth, finish, prefetcher);
   }
-  multiply_rows<Math, kLayout, kVecs>(a, b, c, rows, ceil_div(rows, kTileRows), depth, finish);
+  multiply_rows<Math, kLayout, kVecs>(a, b, c, rows, ceil_div(rows, kTileRows), depth, finish, prefetcher);
 }
 
 }  // namespace kl::KL_ISA

@@ -1,0 +1,40 @@
+// Rows of one head lie too far apart for the CPU to fetch ahead by itself. So the rows that come
+// next are queued here, and the products ask for a few of them after each tile.
+#pragma once
+
+#include "flash_attention/csrc/problem.h"
+
+namespace kl::KL_ISA {
+
+class Prefetcher {
+ public:
+  Prefetcher(char** room, const Problem& p)
+      : room_(room), row_bytes_(greater(p.dim(), p.value_dim()) * p.q.item_bytes()) {
+    clear();
+  }
+
+  void clear() { next_ = end_ = room_; }
+
+  void add_keys(const Sequence& sequence, const Tensor& x, int64_t kv_head, Range keys) {
+    if (keys.empty()) return;
+    sequence.key_rows(x, kv_head, keys, end_);
+    end_ += keys.size();
+  }
+  void add_queries(const Sequence& sequence, const Tensor& x, int64_t kv_head, Range rows) {
+    sequence.for_each_row(kv_head, rows, [&](int64_t, Row row) { *end_++ = sequence.at(x, row); });
+  }
+
+  void spread_over(int64_t steps) { rows_per_step_ = ceil_div(end_ - next_, greater<int64_t>(steps, 1)); }
+
+  KL_INLINE void step() {
+    for (int64_t i = 0; i < rows_per_step_ && next_ != end_; ++i, ++next_) {
+      for (int64_t byte = 0; byte < row_bytes_; byte += 64) __builtin_prefetch(*next_ + byte, 0, 2);
+    }
+  }
+
+ private:
+  char **room_, **next_, **end_;
+  int64_t row_bytes_, rows_per_step_ = 0;
+};
+
+}  // namespace kl::KL_ISA
