@@ -1,10 +1,7 @@
 // A tensor as a list of rows: its last dimension, counted over all the others.
 #pragma once
 
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
+#include "csrc/pages.h"
 #include "csrc/threading.h"
 #include "rowwise/pair.h"
 
@@ -61,18 +58,6 @@ class Rows {
   int64_t item_bytes_, step_ = 0;
   bool evenly_spaced_ = true;
 };
-
-// Faulting a fresh output in 4 KiB at a time costs more than computing it. Advice only.
-inline void prefer_huge_pages([[maybe_unused]] const Tensor& contiguous) {
-#if defined(MADV_HUGEPAGE)
-  constexpr uintptr_t kHugePage = 2 << 20;
-  if (!contiguous) return;
-  const uintptr_t bytes = row_count(contiguous) * row_length(contiguous) * contiguous.item_bytes();
-  const uintptr_t start = reinterpret_cast<uintptr_t>(contiguous.data);
-  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, end = (start + bytes) & -kHugePage;
-  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
-}
 
 // How many elements a thread claims at once. Long runs keep the prefetcher going and give each
 // thread its own pages; several runs a thread even out the load.

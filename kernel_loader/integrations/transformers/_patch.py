@@ -1,0 +1,115 @@
+"""`patch` and `unpatch`. A layer is patched by swapping its class for a subclass.
+
+That keeps its parameters, hooks and name. Unlike a `forward` set on the instance, it also
+survives `train()`, at which the `kernels` package resets those.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch.nn import Module
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from kernel_loader.integrations.transformers._attention import NAME, register
+from kernel_loader.integrations.transformers._patch_layers import causal_lm_loss, forward_for
+
+Model = TypeVar("Model", bound=Module)
+_FORMER_ATTENTION = "_kernel_loader_former_attention"
+
+
+def patch(model: Model) -> Model:
+    """Run attention, linear layers, norms, activations and loss on the loader's kernels.
+
+    Changes the model in place and returns it. Layers that are not recognised are left alone.
+    """
+    _check(model)
+    register()
+    for module in model.modules():
+        if patched := _patched_class(type(module)):
+            module.__class__ = patched
+        if isinstance(module, PreTrainedModel) and _has_stock_causal_loss(module):
+            module.loss_function = causal_lm_loss
+    _switch_attention(model)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, in place, and return the model."""
+    _check(model)
+    for module in model.modules():
+        kind, state = type(module), vars(module)
+        if stock := vars(kind).get("_stock_class"):
+            if getattr(state.get("forward"), "__func__", None) is kind.forward:
+                del state["forward"]  # the `kernels` package binds the class's own
+            module.__class__ = stock
+        if state.get("_loss_function") is causal_lm_loss:
+            del state["_loss_function"]
+        for config, former in state.pop(_FORMER_ATTENTION, ()):
+            if config._attn_implementation == NAME:
+                config._attn_implementation_internal = former  # the setter would recurse
+    return model
+
+
+def _check(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+@functools.cache
+def _patched_class(stock: type[Module]) -> type[Module] | None:
+    """It keeps the name, by which transformers and accelerate find layers."""
+    forward = forward_for(stock)
+    if forward is None:
+        return None
+    members = {
+        "forward": forward,
+        "_stock_class": stock,
+        "__module__": __name__,
+        "__reduce_ex__": lambda self, _: (_new_layer, (stock,), vars(self)),
+    }
+    return type(stock.__name__, (stock,), members)
+
+
+def _new_layer(stock: type[Module]) -> Module:
+    """Pickles of patched models refer to this function by name."""
+    register()
+    kind = _patched_class(stock) or stock
+    return kind.__new__(kind)
+
+
+def _has_stock_causal_loss(model: Any) -> bool:
+    kind = getattr(model, "loss_type", None)
+    overridden = type(model).loss_function is not PreTrainedModel.loss_function
+    if overridden or hasattr(model, "_loss_function"):
+        return False
+    return LOSS_MAPPING.get(kind, ForCausalLMLoss) is ForCausalLMLoss
+
+
+def _switch_attention(module: Any) -> None:
+    """A model switches only as a whole, since its parts hand masks to one another."""
+    models = [part for part in module.modules() if isinstance(part, PreTrainedModel)]
+    if not isinstance(module, PreTrainedModel) or not all(map(_takes_any_attention, models)):
+        for child in module.children() if models else ():
+            _switch_attention(child)
+        return
+    configs = {id(config): config for model in models for config in _configs(model.config)}
+    former = [(c, c._attn_implementation) for c in configs.values()]
+    former = [(config, name) for config, name in former if name != NAME]
+    if former:
+        module.set_attn_implementation(NAME)
+        vars(module)[_FORMER_ATTENTION] = former + vars(module).get(_FORMER_ATTENTION, [])
+
+
+def _takes_any_attention(model: Any) -> bool:
+    """One that supports only eager attention may compute with its additive mask."""
+    declared = model._supports_sdpa or model._supports_attention_backend
+    return bool(declared and model._can_set_attn_implementation())
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if (child := getattr(config, name, None)) is not None:
+            yield from _configs(child)
