@@ -93,7 +93,7 @@ def _holes(batch: int, width: int) -> Callable[[Draw], SeqLenInfo]:
 
 
 def _nan_padding(arguments: Arguments) -> Arguments:
-    def poison(name: str, info: SeqLenInfo) -> Tensor:
+    def poison(name: str, info: Any) -> Tensor:
         rows = arguments[name].flatten(0, 1)
         kept = torch.full_like(rows, torch.nan).index_copy(0, info.indices, rows[info.indices])
         return kept.view_as(arguments[name])
@@ -179,7 +179,7 @@ def probe(call: Call) -> Case:
     heads, queries, keys = 4, 7, 11
     choices: Arguments = {
         "causal": True,
-        "scale": 0.37,
+        "scale": 0.7,
         "window": (3, 2),
         "softcap": 1.5,
         "alibi_slopes": _slopes(heads),
@@ -190,8 +190,7 @@ def probe(call: Call) -> Case:
         "attn_mask": lambda draw: (
             draw(3, 1, queries, keys)
             if "float_mask" in has
-            else draw.bools(3, 1, queries, keys)
-            | torch.ones(keys, device=draw.device).cumsum(0).eq(5)
+            else draw.bools(3, 1, queries, keys) | (torch.arange(keys, device=draw.device) == 4)
         ),
     }
     grad = ("sinks", *(["attn_mask"] if "mask_grad" in has else []))

@@ -75,7 +75,7 @@ def paged_case(
 
 
 _OPTIONS: Arguments = {
-    "scale": 0.37,
+    "scale": 0.7,
     "window": (5, 0),
     "softcap": 1.5,
     "alibi_slopes": lambda draw: draw(4, std=0.1, dtype=torch.float32).abs(),

@@ -23,12 +23,12 @@ struct Partials {
 // How the work is cut. The parts depend on the shapes alone, so the thread count changes no bit.
 struct Plan {
   int64_t rows, parts, heads_per_task, head_groups;
-  int64_t dim, value_dim;  // rounded up to whole steps
+  Steps k, v;
 
   Plan(const Problem& p, const Extent& extent)
       : rows(extent.queries * p.group()),
-        dim(round_up(p.dim(), kStep)),
-        value_dim(round_up(p.value_dim(), kStep)) {
+        k(p.dim()),
+        v(p.value_dim()) {
     // Where a token's heads lie together, a task takes them together and so reads in order.
     const bool interleaved = p.k.stride[2] < p.k.stride[1];
     const int64_t streams = p.sequences() * (interleaved ? 1 : p.kv_heads());
@@ -65,9 +65,9 @@ class DecodeTask {
         plan_(plan),
         rows_(scratch.take<Row>(plan.heads_per_task * plan.rows)),
         mask_rows_(scratch.take<char*>(plan.heads_per_task * plan.rows)),
-        queries_(scratch.take(plan.heads_per_task * plan.rows * plan.dim)),
-        copied_keys_(scratch.take<T>(kDecodeBlock * plan.dim)),
-        copied_values_(scratch.take<T>(kDecodeBlock * plan.value_dim)) {}
+        queries_(scratch.take(plan.heads_per_task * plan.rows * plan.k.padded)),
+        copied_keys_(scratch.take<T>(kDecodeBlock * plan.k.padded)),
+        copied_values_(scratch.take<T>(kDecodeBlock * plan.v.padded)) {}
 
   void run(const Sequence& sequence, Range heads, Range keys, Partials results) {
     sequence_ = &sequence, heads_ = heads, results_ = results;
@@ -93,15 +93,22 @@ class DecodeTask {
         rows_[at] = row;
         if (p_.mask) mask_rows_[(head - heads_.begin) * count + i] = sequence_->at_head_first(p_.mask, row);
         results_.states[at] = {Vec{}, kLowest};
-        const T* query = whole_row(sequence_->at(p_.q, row), p_.q, plan_.dim, copied_keys_);
-        for (int64_t d = 0; d < plan_.dim; d += kStep) {
+        // Where the last step repeats columns, the query has zeros.
+        T* query = copied_keys_;
+        copy_row(sequence_->at(p_.q, row), p_.q, query);
+        const int64_t tail = plan_.k.padded - kStep, repeated = tail - plan_.k.last;
+        if (repeated) {
+          memmove(query + tail + repeated, query + tail, (kStep - repeated) * sizeof(T));
+          memset(query + tail, 0, repeated * sizeof(T));
+        }
+        for (int64_t d = 0; d < plan_.k.padded; d += kStep) {
           const TwoVecs x = load_two(query + d);
-          store(queries_ + at * plan_.dim + d, x.first * float(p_.scale));
-          store(queries_ + at * plan_.dim + d + kLanes, x.second * float(p_.scale));
+          store(queries_ + at * plan_.k.padded + d, x.first * float(p_.scale));
+          store(queries_ + at * plan_.k.padded + d + kLanes, x.second * float(p_.scale));
         }
       });
     }
-    memset(results_.outputs, 0, heads_.size() * plan_.rows * plan_.value_dim * sizeof(float));
+    memset(results_.outputs, 0, heads_.size() * plan_.rows * plan_.v.padded * sizeof(float));
   }
 
   // Takes from `keys` the next block in which the mask leaves anything.
@@ -131,25 +138,20 @@ class DecodeTask {
     return {addresses, int64_t(head * x.stride[2] * sizeof(T))};
   }
 
-  static bool is_whole(const Tensor& x, int64_t length) {
-    return x.stride[3] == 1 && x.size[3] == length;
-  }
-
-  // The row itself if it is contiguous and `length` long, else a copy padded with zeros.
-  static const T* whole_row(const void* row, const Tensor& x, int64_t length, T* copy) {
+  // Contiguous, and padded with zeros to one step if it is shorter.
+  static void copy_row(const void* row, const Tensor& x, T* copy) {
+    memset(copy, 0, kStep * sizeof(T));
+    if (x.stride[3] == 1) return void(memcpy(copy, row, x.size[3] * sizeof(T)));
     const T* from = static_cast<const T*>(row);
-    if (is_whole(x, length)) return from;
-    memset(copy + length - kStep, 0, kStep * sizeof(T));
-    if (x.stride[3] == 1) return static_cast<T*>(memcpy(copy, row, x.size[3] * sizeof(T)));
     for (int64_t d = 0; d < x.size[3]; ++d) copy[d] = read<T>(from + d * x.stride[3]);
-    return copy;
   }
 
+  // The rows themselves if they can be read in steps, else copies.
   static HeadRows whole_rows(HeadRows rows, int count, const Tensor& x, int64_t length, T* copies,
                              char** addresses) {
-    if (is_whole(x, length)) return rows;
+    if (x.stride[3] == 1 && x.size[3] >= kStep) return rows;
     for (int j = 0; j < kDecodeBlock; ++j) {
-      if (j < count) whole_row(rows.row<T>(j), x, length, copies + j * length);
+      if (j < count) copy_row(rows.row<T>(j), x, copies + j * length);
       addresses[j] = reinterpret_cast<char*>(copies + lesser(j, count - 1) * length);
     }
     return {addresses, 0};
@@ -159,8 +161,8 @@ class DecodeTask {
     char *key_copies[kDecodeBlock], *value_copies[kDecodeBlock];
     const int count = block.keys.size();
     const HeadRows keys =
-        whole_rows(rows_of(p_.k, block.k, head), count, p_.k, plan_.dim, copied_keys_, key_copies);
-    const HeadRows values = whole_rows(rows_of(p_.v, block.v, head), count, p_.v, plan_.value_dim,
+        whole_rows(rows_of(p_.k, block.k, head), count, p_.k, plan_.k.padded, copied_keys_, key_copies);
+    const HeadRows values = whole_rows(rows_of(p_.v, block.v, head), count, p_.v, plan_.v.padded,
                                        copied_values_, value_copies);
     const int64_t rows = sequence_->rows();
     for (int64_t first = 0; first < rows; first += kDecodeRows) {
@@ -185,13 +187,13 @@ class DecodeTask {
     Vec products[kRows * kDecodeBlock], weights[kRows * kDecodeBlock / kLanes];
     const int count = pass.range.size();
     const int64_t at = pass.head * plan_.rows + pass.first_row;
-    dot_keys<T, kRows>(queries_ + at * plan_.dim, plan_.dim, pass.keys, pass.values,
+    dot_keys<T, kRows>(queries_ + at * plan_.k.padded, plan_.k, pass.keys, pass.values,
                        round_up(count, kLanes), products);
     for (int r = 0; r < kRows; ++r) {
       weigh(pass, pass.first_row + r, products + r * kDecodeBlock, weights + r * kDecodeBlock / kLanes);
     }
     add_values<T, kRows>(reinterpret_cast<float*>(weights), pass.values, pass.upcoming, count,
-                         results_.outputs + at * plan_.value_dim, plan_.value_dim);
+                         results_.outputs + at * plan_.v.padded, plan_.v);
   }
 
   // Turns one row's products into weights, and brings its softmax up to date.
@@ -212,8 +214,8 @@ class DecodeTask {
     if (any(most > state.largest)) {
       const float raised = largest(most);
       const Vec rescale = exp_bounded(splat(state.largest - raised));
-      Vec* output = reinterpret_cast<Vec*>(results_.outputs + at * plan_.value_dim);
-      for (int64_t d = 0; d < plan_.value_dim / kLanes; ++d) output[d] *= rescale;
+      Vec* output = reinterpret_cast<Vec*>(results_.outputs + at * plan_.v.padded);
+      for (int64_t d = 0; d < plan_.v.padded / kLanes; ++d) output[d] *= rescale;
       state = {state.sum * rescale, raised};
     }
     Vec sum{};
@@ -256,31 +258,34 @@ void merge(const Sequence& sequence, int64_t kv_head, const Plan& plan, Partials
       most = greater(most, first.states[part * step + i].largest);
     }
     float total = exp_bounded(splat(sink - most))[0];
-    Vec* output = reinterpret_cast<Vec*>(first.outputs + i * plan.value_dim);
+    Vec* output = reinterpret_cast<Vec*>(first.outputs + i * plan.v.padded);
     for (int64_t part = 0; part < plan.parts; ++part) {
       const RowState& state = first.states[part * step + i];
       const Vec weight = exp_bounded(splat(state.largest - most));
-      const Vec* own = output + part * step * plan.value_dim / kLanes;
+      const Vec* own = output + part * step * plan.v.padded / kLanes;
       total += sum(state.sum * weight);
-      for (int64_t d = 0; d < plan.value_dim / kLanes; ++d) {
+      for (int64_t d = 0; d < plan.v.padded / kLanes; ++d) {
         output[d] = fma(own[d], weight, part ? output[d] : Vec{});
       }
     }
     if (p.lse) write(sequence.at_head_first(p.lse, row), log_sum_exp(most, total));
     T* to = reinterpret_cast<T*>(sequence.at(p.out, row));
     const float inverse = 1 / total;
-    for_each_vec(p.value_dim(), [&](int64_t d, int lanes) {
-      const TwoVecs two = in_memory_order({output[d / kStep * 2], output[d / kStep * 2 + 1]}, T{});
-      store(to + d, total == 0 ? Vec{} : (d % kStep ? two.second : two.first) * inverse, lanes);
-    });
+    for (int64_t d = 0; d < plan.v.padded; d += kStep) {
+      const TwoVecs two = in_memory_order({output[d / kLanes], output[d / kLanes + 1]}, T{});
+      for_each_vec(lesser<int64_t>(kStep, p.value_dim()), [&](int64_t half, int lanes) {
+        const Vec sums = half ? two.second : two.first;
+        store(to + plan.v.column(d) + half, total == 0 ? Vec{} : sums * inverse, lanes);
+      });
+    }
   });
 }
 
 Partials take_partials(Scratch& scratch, const Plan& plan, int64_t rows) {
-  return {scratch.take<RowState>(rows), scratch.take(rows * plan.value_dim)};
+  return {scratch.take<RowState>(rows), scratch.take(rows * plan.v.padded)};
 }
 Partials from_row(Partials all, const Plan& plan, int64_t row) {
-  return {all.states + row, all.outputs + row * plan.value_dim};
+  return {all.states + row, all.outputs + row * plan.v.padded};
 }
 
 template <class T>
@@ -321,7 +326,7 @@ Error decode_as(const Problem& p, const Extent& extent) {
     }
   });
   if (error || !split) return error;
-  return parallel_tasks(p.runtime, p.sequences() * p.kv_heads(), 4.0 * shared_rows * plan.value_dim, 0,
+  return parallel_tasks(p.runtime, p.sequences() * p.kv_heads(), 4.0 * shared_rows * plan.v.padded, 0,
                         [&](int64_t unit, char*) {
     const int64_t n = unit / p.kv_heads(), head = unit % p.kv_heads();
     const FlushDenormals flush;

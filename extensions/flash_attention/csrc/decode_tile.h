@@ -8,7 +8,7 @@ namespace kl::KL_ISA {
 
 constexpr int kDecodeRows = 4;     // rows that share one pass over a block
 constexpr int kDecodeBlock = 32;   // keys
-constexpr int kStep = 2 * kLanes;  // elements; rows are a whole number of these
+constexpr int kStep = 2 * kLanes;  // elements
 constexpr int kDecodeSums = kRegisters / 2;
 
 // The rows of one head: each is `offset` bytes past its address.
@@ -22,6 +22,16 @@ struct HeadRows {
   }
 };
 
+// How rows are read in steps. The last step moves back to end with the row, so none is partial.
+struct Steps {
+  int64_t padded;  // the length of a row of floats with every step in it
+  int64_t last;
+
+  explicit Steps(int64_t length)
+      : padded(round_up(length, kStep)), last(greater<int64_t>(length - kStep, 0)) {}
+  KL_INLINE int64_t column(int64_t d) const { return lesser(d, last); }
+};
+
 template <class T>
 KL_INLINE void prefetch_step(const T* from) {
   KL_UNROLL
@@ -33,7 +43,7 @@ KL_INLINE void prefetch_step(const T* from) {
 // products[r * kDecodeBlock + j] gets lanes that add up to row r of `queries` times key j.
 // It rounds `count` up to whole vectors, for which the rows must exist.
 template <class T, int kRows>
-void dot_keys(const float* queries, int64_t length, HeadRows keys, HeadRows upcoming, int count,
+void dot_keys(const float* queries, Steps steps, HeadRows keys, HeadRows upcoming, int count,
               Vec* products) {
   constexpr int kKeys = lesser(4, kDecodeSums / (kRows == 3 ? 4 : kRows));
   for (int j = 0; j < count; j += kKeys) {
@@ -41,13 +51,14 @@ void dot_keys(const float* queries, int64_t length, HeadRows keys, HeadRows upco
     const T *key[kKeys], *ahead[kKeys];
     KL_UNROLL
     for (int t = 0; t < kKeys; ++t) key[t] = keys.row<T>(j + t), ahead[t] = upcoming.row<T>(j + t);
-    for (int64_t d = 0; d < length; d += kStep) {
+    for (int64_t d = 0; d < steps.padded; d += kStep) {
+      const int64_t column = steps.column(d);
       TwoVecs x[kKeys];
       KL_UNROLL
-      for (int t = 0; t < kKeys; ++t) x[t] = load_two(key[t] + d), prefetch_step(ahead[t] + d);
+      for (int t = 0; t < kKeys; ++t) x[t] = load_two(key[t] + column), prefetch_step(ahead[t] + column);
       KL_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const TwoVecs query = load_two(queries + r * length + d);
+        const TwoVecs query = load_two(queries + r * steps.padded + d);
         KL_UNROLL
         for (int t = 0; t < kKeys; ++t) {
           sums[r][t] = fma(query.second, x[t].second, fma(query.first, x[t].first, sums[r][t]));
@@ -65,14 +76,15 @@ void dot_keys(const float* queries, int64_t length, HeadRows keys, HeadRows upco
 // Adds to row r of `outputs`, from column `d` on, the sum of weights[r * kDecodeBlock + j] * value j.
 template <class T, int kRows, int kSteps = lesser(4, kDecodeSums / 2 / kRows)>
 void add_values(const float* weights, HeadRows values, HeadRows upcoming, int count, float* outputs,
-                int64_t length, int64_t d = 0) {
+                Steps steps, int64_t d = 0) {
+  const int64_t length = steps.padded;
   for (; d + kSteps * kStep <= length; d += kSteps * kStep) {
     TwoVecs sums[kRows][kSteps] = {};
     for (int j = 0; j < count; ++j) {
       KL_UNROLL
       for (int s = 0; s < kSteps; ++s) {
-        const TwoVecs x = load_two(values.row<T>(j) + d + s * kStep);
-        prefetch_step(upcoming.row<T>(j) + d + s * kStep);
+        const TwoVecs x = load_two(values.row<T>(j) + steps.column(d + s * kStep));
+        prefetch_step(upcoming.row<T>(j) + steps.column(d + s * kStep));
         KL_UNROLL
         for (int r = 0; r < kRows; ++r) {
           const Vec weight = splat(weights[r * kDecodeBlock + j]);
@@ -90,7 +102,7 @@ void add_values(const float* weights, HeadRows values, HeadRows upcoming, int co
     }
   }
   if constexpr (kSteps > 1) {
-    if (d < length) add_values<T, kRows, kSteps / 2>(weights, values, upcoming, count, outputs, length, d);
+    if (d < length) add_values<T, kRows, kSteps / 2>(weights, values, upcoming, count, outputs, steps, d);
   }
 }
 

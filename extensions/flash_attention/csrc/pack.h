@@ -15,22 +15,29 @@ struct Rows {
   Rows(char* const* addresses, int64_t count, const Tensor& x)
       : addresses(addresses), count(count), dtype(x.dtype), length(x.size[3]), stride(x.stride[3]) {}
 
-  // Calls `body(get)`, where `get(row, column, lanes)` loads from a row; the usual case is fast.
-  template <class Body>
-  KL_INLINE void with_loader(Body body) const {
+  // Calls `body(columns, get)` for the whole steps of contiguous rows, and again for all that is
+  // left. `get(row, column)` loads a vector, with zeros past the row's end.
+  template <int kStep = kLanes, class Body>
+  KL_INLINE void with_loaders(Body body) const {
+    const int64_t whole = stride == 1 ? length / kStep * kStep : 0;
     with_float_type(dtype, [&](auto type) KL_INLINE_LAMBDA {
-      using T = decltype(type);
-      body([step = stride](const char* row, int64_t column, int lanes) KL_INLINE_LAMBDA {
-        const T* from = reinterpret_cast<const T*>(row);
-        if (__builtin_expect(step == 1 && lanes == kLanes, 1)) return load(from + column);
-        return load_awkward(from + column * step, step, lanes);
+      if (whole == 0) return;
+      body(Range{0, whole}, [](const char* row, int64_t column) KL_INLINE_LAMBDA {
+        return load(reinterpret_cast<const decltype(type)*>(row) + column);
       });
+    });
+    if (whole == length) return;
+    body(Range{whole, length}, [this](const char* row, int64_t column) KL_INLINE_LAMBDA {
+      return load_anyhow(row, column);
     });
   }
 
-  template <class T>
-  static __attribute__((noinline)) Vec load_awkward(const T* from, int64_t stride, int lanes) {
-    return load_strided(from, stride, lanes);
+  __attribute__((noinline)) Vec load_anyhow(const char* row, int64_t column) const {
+    if (column >= length) return Vec{};
+    return with_float_type(dtype, [&](auto type) KL_INLINE_LAMBDA {
+      const auto* from = reinterpret_cast<const decltype(type)*>(row) + column * stride;
+      return load_strided(from, stride, lesser<int64_t>(kLanes, length - column));
+    });
   }
 };
 
@@ -39,19 +46,20 @@ KL_INLINE int lanes_left(int64_t total, int64_t done) { return lesser<int64_t>(k
 // Each row becomes a column of `to`, which is kWidth wide. Spare columns repeat the last row.
 template <class Math>
 void pack_columns(Rows rows, float scale, float* to) {
-  rows.with_loader([&](auto get) KL_INLINE_LAMBDA {
+  rows.with_loaders([=](Range columns, auto get) KL_INLINE_LAMBDA {
     for (int64_t first = 0; first < rows.count; first += kLanes) {
-      for (int64_t d = 0; d < rows.length; d += kLanes) {
-        const int lanes = lanes_left(rows.length, d);
+      const char* from[kLanes];
+      KL_UNROLL
+      for (int i = 0; i < kLanes; ++i) from[i] = rows.addresses[lesser(first + i, rows.count - 1)];
+      for (int64_t d = columns.begin; d < columns.end; d += kLanes) {
         Vec x[kLanes];
         KL_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          x[i] = get(rows.addresses[lesser(first + i, rows.count - 1)], d, lanes) * scale;
-        }
+        for (int i = 0; i < kLanes; ++i) x[i] = get(from[i], d) * scale;
         transpose(x);
+        float* words = to + d / Math::kDepth * kWidth + first;
         KL_UNROLL
         for (int i = 0; i < kLanes; i += Math::kDepth) {
-          store(to + (d + i) / Math::kDepth * kWidth + first, Math::across(x + i));
+          store(words + i / Math::kDepth * kWidth, Math::across(x + i));
         }
       }
     }
@@ -62,22 +70,28 @@ constexpr int64_t columns_size(int64_t length) { return round_up(length, kLanes)
 
 // The reverse, from floats, with each column times its factor. A factor of 0 gives exact zeros.
 inline void unpack_columns(const float* from, const Vec* factors, Rows rows) {
-  with_float_type(rows.dtype, [&](auto type) KL_INLINE_LAMBDA {
+  with_float_type(rows.dtype, [=](auto type) KL_INLINE_LAMBDA {
     using T = decltype(type);
     for (int64_t first = 0; first < rows.count; first += kLanes) {
       const Vec factor = factors[first / kLanes];
-      for (int64_t d = 0; d < rows.length; d += kLanes) {
+      const int count = lanes_left(rows.count, first);
+      for_each_vec(rows.length, [&](int64_t d, int lanes) KL_INLINE_LAMBDA {
         Vec x[kLanes];
         KL_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          x[i] = factor == 0 ? Vec{} : load(from + (d + i) * kWidth + first) * factor;
+          x[i] = Vec(IVec(load(from + (d + i) * kWidth + first) * factor) & (factor != 0));
         }
         transpose(x);
-        const int lanes = lanes_left(rows.length, d), count = lanes_left(rows.count, first);
-        for (int i = 0; i < count; ++i) {
+        auto put = [&](int i) KL_INLINE_LAMBDA {
           store(reinterpret_cast<T*>(rows.addresses[first + i]) + d, x[i], lanes);
+        };
+        if (count == kLanes && lanes == kLanes) {
+          KL_UNROLL
+          for (int i = 0; i < kLanes; ++i) put(i);
+        } else {
+          for (int i = 0; i < count; ++i) put(i);
         }
-      }
+      });
     }
   });
 }
@@ -85,16 +99,15 @@ inline void unpack_columns(const float* from, const Vec* factors, Rows rows) {
 // For a product that sums along each row.
 template <class Math>
 void pack_along(Rows rows, Matrix to) {
-  rows.with_loader([&](auto get) KL_INLINE_LAMBDA {
+  constexpr int kStep = Math::kDepth * kLanes;
+  rows.with_loaders<kStep>([=](Range columns, auto get) KL_INLINE_LAMBDA {
     for (int64_t i = 0; i < rows.count; ++i) {
       const char* row = rows.addresses[i];
-      Vec* words = to.vecs(i);
-      for (int64_t d = 0; d < rows.length;) {
-        Vec x[Math::kDepth] = {};
+      Vec* words = to.vecs(i) + columns.begin / kStep;
+      _Pragma("GCC unroll 4") for (int64_t d = columns.begin; d < columns.end; d += kStep) {
+        Vec x[Math::kDepth];
         KL_UNROLL
-        for (int k = 0; k < Math::kDepth; ++k, d += kLanes) {
-          if (d < rows.length) x[k] = get(row, d, lanes_left(rows.length, d));
-        }
+        for (int k = 0; k < Math::kDepth; ++k) x[k] = get(row, d + k * kLanes);
         *words++ = Math::along(x);
       }
     }
@@ -105,14 +118,17 @@ void pack_along(Rows rows, Matrix to) {
 // have reached the other operand already, unless they were masked and must have no effect.
 template <class Math, bool kFiniteOnly = false>
 void pack_across(Rows rows, Matrix to) {
-  rows.with_loader([&](auto get) KL_INLINE_LAMBDA {
+  if constexpr (Math::kDepth == 1 && !kFiniteOnly) return pack_along<Math>(rows, to);
+  rows.with_loaders([=](Range columns, auto get) KL_INLINE_LAMBDA {
     for (int64_t i = 0; i < rows.count; i += Math::kDepth) {
-      Vec* words = to.vecs(i / Math::kDepth);
-      for (int64_t d = 0; d < rows.length; d += kLanes) {
-        Vec x[Math::kDepth] = {};
+      const char* from[Math::kDepth];
+      for (int k = 0; k < Math::kDepth; ++k) from[k] = rows.addresses[lesser(i + k, rows.count - 1)];
+      Vec* words = to.vecs(i / Math::kDepth) + columns.begin / kLanes;
+      for (int64_t d = columns.begin; d < columns.end; d += kLanes) {
+        Vec x[Math::kDepth];
         KL_UNROLL
         for (int k = 0; k < Math::kDepth; ++k) {
-          if (i + k < rows.count) x[k] = get(rows.addresses[i + k], d, lanes_left(rows.length, d));
+          x[k] = i + k < rows.count ? get(from[k], d) : Vec{};
           if (kFiniteOnly) x[k] = abs(x[k]) < kInfinity ? x[k] : Vec{};
         }
         *words++ = Math::across(x);

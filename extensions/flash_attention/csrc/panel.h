@@ -27,14 +27,14 @@ class Panel {
   void start(const Sequence& sequence, int64_t kv_head, Range range, float* queries) {
     const Problem& p = sequence.p;
     sequence_ = &sequence;
-    queries_ = queries;
+    queries_ = queries, kv_head_ = kv_head, range_ = range;
     rows = range.size();
     vecs = ceil_div(rows, kLanes);
     band_ = sequence.band(range);
     sequence.for_each_row(kv_head, range, [&](int64_t i, Row found) { row[i] = found; });
     for (int i = rows; i < vecs * kLanes; ++i) row[i] = row[rows - 1];
-    for (int i = 0; i < vecs * kLanes; ++i) {
-      diagonals_[i] = row[i].diagonal;
+    for (int i = 0; i < vecs * kLanes; ++i) diagonals_[i] = row[i].diagonal;
+    for (int i = 0; i < vecs * kLanes && (p.slopes || p.mask || p.dropout); ++i) {
       if (p.slopes) slopes_[i] = sequence.slope(row[i]);
       if (p.mask) mask_rows_[i] = sequence.at_head_first(p.mask, row[i]);
       if (p.dropout) {
@@ -48,7 +48,7 @@ class Panel {
   }
 
   Rows rows_of(const Tensor& x, char** addresses) const {
-    for (int i = 0; i < rows; ++i) addresses[i] = sequence_->at(x, row[i]);
+    sequence_->query_rows(x, kv_head_, range_, addresses);
     return Rows(addresses, rows, x);
   }
 
@@ -156,7 +156,8 @@ class Panel {
 
   const Sequence* sequence_;
   float* queries_;
-  Range band_;
+  int64_t kv_head_;
+  Range range_, band_;
   int32_t diagonals_[kWidth];
   float slopes_[kWidth];
   char* mask_rows_[kWidth];

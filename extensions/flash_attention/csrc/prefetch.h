@@ -21,14 +21,16 @@ class Prefetcher {
     end_ += keys.size();
   }
   void add_queries(const Sequence& sequence, const Tensor& x, int64_t kv_head, Range rows) {
-    sequence.for_each_row(kv_head, rows, [&](int64_t, Row row) { *end_++ = sequence.at(x, row); });
+    sequence.query_rows(x, kv_head, rows, end_);
+    end_ += rows.size();
   }
 
   void spread_over(int64_t steps) { rows_per_step_ = ceil_div(end_ - next_, greater<int64_t>(steps, 1)); }
 
   KL_INLINE void step() {
-    for (int64_t i = 0; i < rows_per_step_ && next_ != end_; ++i, ++next_) {
-      for (int64_t byte = 0; byte < row_bytes_; byte += 64) __builtin_prefetch(*next_ + byte, 0, 2);
+    char** row = next_;
+    for (next_ += lesser<int64_t>(rows_per_step_, end_ - row); row != next_; ++row) {
+      for (int64_t byte = 0; byte < row_bytes_; byte += 64) __builtin_prefetch(*row + byte, 0, 2);
     }
   }
 

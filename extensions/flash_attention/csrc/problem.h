@@ -112,12 +112,23 @@ struct Sequence {
     return Range{first - p.left, last + p.right + 1} & Range{0, keys.count};
   }
 
+  // The addresses of these rows in q, the output or a tensor laid out like them.
+  void query_rows(const Tensor& x, int64_t kv_head, Range range, char** rows) const {
+    const Sequence local = *this;  // the stores below cannot alias a copy
+    const int64_t step = x.stride[1] * x.item_bytes(), head_step = x.stride[2] * x.item_bytes();
+    char* base = x.at(batch);
+    local.for_each_row(kv_head, range, [=](int64_t i, Row row) KL_INLINE_LAMBDA {
+      rows[i] = base + row.position * step + row.head * head_step;
+    });
+  }
+
   // The addresses of these keys' rows in k, v or a gradient of theirs.
   void key_rows(const Tensor& x, int64_t kv_head, Range range, char** rows) const {
     const int64_t step = x.stride[1] * x.item_bytes();
     if (!p.block_table) {
+      const Tokens local = keys;
       char* base = x.at(batch, 0, kv_head);
-      for (int64_t j = range.begin; j < range.end; ++j) *rows++ = base + keys.position(j) * step;
+      for (int64_t j = range.begin; j < range.end; ++j) *rows++ = base + local.position(j) * step;
       return;
     }
     int64_t page = range.begin / x.size[1], slot = range.begin % x.size[1];
