@@ -62,6 +62,8 @@ def disagreement(ours: Outcome, theirs: Outcome, dtype: str) -> str | None:
         if not a.sum().isfinite():  # such as the -inf of an empty row, which both must have
             same = ~a.isfinite() & ((a == b) | (a.isnan() & b.isnan()))
             a, b = a.masked_fill(same, 0), b.masked_fill(same, 0)
+            if not (a.isfinite() & b.isfinite()).all():
+                return f"{name} has NaN or infinity in other places"
         size = _norm(a)
         error = abs(_norm(b) - size) if ours.random else _norm(a - b)
         if not error <= size * (_NORM_TOLERANCE if ours.random else tolerance):
