@@ -140,6 +140,8 @@ def loading(stopwatch: Stopwatch) -> Figures:
     home = Path(kernel_loader.__file__).parents[1]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"KERNEL_LOADER_CACHE": cache}
+        if sys.dont_write_bytecode:  # an install has bytecode, so a checkout gets some too
+            environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
         command = [sys.executable, "-c", TIMED_LOAD]
         times = [
             float(subprocess.check_output(command, env=environment, cwd=home)) for _ in range(6)

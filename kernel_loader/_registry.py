@@ -86,7 +86,7 @@ class Registry:
         """
         if self._plugins_read:
             return
-        for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        for entry in _plugin_entry_points():
             try:
                 loaded = entry.load()
                 if inspect.ismodule(loaded):  # it may also register its classes itself
@@ -113,6 +113,14 @@ def instantiate(given: Any) -> _Extension:
         if isinstance(value, str) or not all(isinstance(item, str) for item in value or ()):
             raise TypeError(f"{limit} of {kind} must be a tuple of strings, not {value!r}")
     return extension
+
+
+def _plugin_entry_points() -> Iterable[importlib.metadata.EntryPoint]:
+    """Parsing every package's entry points would slow each first load, and few have a plugin."""
+    texts = (found.read_text("entry_points.txt") for found in importlib.metadata.distributions())
+    if any(text and ENTRY_POINT_GROUP in text for text in texts):
+        return importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    return ()
 
 
 @functools.cache
