@@ -55,7 +55,7 @@ def _without_jit_tracing() -> Iterator[None]:
 
 def _without_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
     """Activation checkpointing counts what is saved, and would not find it again in the replay."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
 

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 _FIX = "report it to the extension's author, and disable it; KERNEL_LOADER_SELF_CHECK=0 skips this"
+# A wrong layout, scale or mask is off by far more than two roundings in bfloat16, which each of
+# these allows. Accelerators may be set to multiply float32 in less: TF32, or bfloat16 on a TPU.
+_SLACK = {"bfloat16": 2.0, "float16": 2.0**4, "float32": 2.0**14}
+_FULL_PRECISION_SLACK = 8.0
 
 _outcomes: weakref.WeakKeyDictionary[_Extension, dict[Call, Refusal | None]]
 _outcomes = weakref.WeakKeyDictionary()
@@ -70,7 +74,11 @@ def _run(
         described, args, options = contract.bind(**arguments)
         return function_for(described)(*args, **options)
 
-    device = torch.device(call.device, call.device_index)
+    slack = _SLACK.get(call.dtype, _FULL_PRECISION_SLACK)
+    if call.device == "cpu" and call.dtype == "float32":
+        slack = _FULL_PRECISION_SLACK
+    index = "" if call.device_index is None else f":{call.device_index}"
+    device = torch.device(call.device + index)
     try:
         with isolated(device):
             if (case := _probe(contract, call)) is None:
@@ -78,7 +86,7 @@ def _run(
             arguments = case.arguments(call.dtype, device)
             arguments = with_grad(arguments, case.grad if "backward" in call.features else ())
             textbook = cases_of(contract.op).textbook
-            found = mismatches(public, textbook, arguments, call.dtype, _slack(call))
+            found = mismatches(public, textbook, arguments, call.dtype, slack)
             if may_ignore_dropout and not found:
                 results = (public(**arguments, dropout_p=p) for p in (0.0, 0.5))
                 if torch.equal(*(r[0] if isinstance(r, (tuple, list)) else r for r in results)):
@@ -102,11 +110,3 @@ def _probe(contract: Contract, call: Call) -> "Case | None":
             if contract.bind(**case.arguments(call.dtype))[0].options == call.options:
                 return case  # type: ignore[no-any-return]
     return None
-
-
-def _slack(call: Call) -> float:
-    """A wrong layout, scale or mask is off by far more; another kernel's rounding is not."""
-    if call.dtype in ("bfloat16", "float16"):
-        return 4.0
-    # Accelerators may be set to multiply float32 in less: TF32, or bfloat16 on a TPU.
-    return 2.0**14 if call.dtype == "float32" and call.device != "cpu" else 8.0

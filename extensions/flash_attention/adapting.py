@@ -14,7 +14,6 @@ from torch.nn.functional import pad
 from kernel_loader.extensions.autocast import without_autocast
 from kernel_loader.extensions.flash_attention.dense import Geometry, both
 from kernel_loader.extensions.flash_attention.options import Window
-from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
 from kernel_loader.extensions.torch_op import is_plain_eager
 
 Attend = Callable[..., Tensor]
@@ -95,36 +94,6 @@ def attend_trimmed(
         right = -1
     out = attend(q, k, v, window=(left, right), attn_mask=attn_mask, **options)
     return pad(out, (0, 0, 0, 0, blind, 0)) if blind else out
-
-
-def attend_unpadded(
-    attend: Attend,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    info_q: SeqLenInfo,
-    info_kv: SeqLenInfo,
-    **options: Any,
-) -> Tensor:
-    """Call `attend(q, k, v, query lengths, key lengths)` on packed inputs."""
-    lengths = list(info_q.seqlens), list(info_kv.seqlens)
-    if q.dim() == 3:
-        return attend(q, k, v, *lengths, **options)
-    rows_q, rows_k = _real_rows(info_q, q), _real_rows(info_kv, k)
-    pairs = ((q, rows_q), (k, rows_k), (v, rows_k))
-    out = attend(*(x.flatten(0, 1).index_select(0, rows) for x, rows in pairs), *lengths, **options)
-    whole = out.new_zeros(q.shape[0] * q.shape[1], *out.shape[1:])
-    return whole.index_copy(0, rows_q, out).unflatten(0, q.shape[:2])
-
-
-def _real_rows(info: SeqLenInfo, padded: Tensor) -> Tensor:
-    """Found on the host, so that the device need not be waited for."""
-    if info.indices is not None:
-        return info.indices.to(padded.device, torch.int64)
-    lengths = torch.tensor(info.seqlens, device="cpu")
-    real = torch.arange(padded.shape[1], device="cpu") < lengths[:, None]
-    rows = torch.nonzero_static(real.flatten(), size=sum(info.seqlens))
-    return rows[:, 0].to(padded.device)
 
 
 def mask_part(mask: Tensor | None, queries: slice, keys: slice) -> Tensor | None:

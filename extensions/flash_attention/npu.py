@@ -14,7 +14,6 @@ from kernel_loader.extensions.flash_attention.adapting import (
     UNBOUNDED,
     adapt,
     attend_trimmed,
-    attend_unpadded,
     blind_queries,
     one_mask,
     open_empty_rows,
@@ -24,7 +23,7 @@ from kernel_loader.extensions.flash_attention.adapting import (
 )
 from kernel_loader.extensions.flash_attention.dense import Geometry, attend_padded
 from kernel_loader.extensions.flash_attention.options import Window
-from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
+from kernel_loader.extensions.flash_attention.unpad import Packing, attend_unpadded
 from kernel_loader.extensions.torch_op import is_plain_eager
 
 _FULL_MASK, _CAUSAL_FROM_BOTTOM_RIGHT, _BAND = 1, 3, 4  # values of sparse_mode
@@ -46,20 +45,12 @@ def notes(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Iterator[str]:
         yield "must expand the mask or bias to every query and key"
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    seq_len_info_q: SeqLenInfo | None = None,
-    seq_len_info_kv: SeqLenInfo | None = None,
-    **options: Any,
-) -> Any:
+def _attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     if "attn_mask" in options or "alibi_slopes" in options:
-        options.update(seq_len_info_q=seq_len_info_q, seq_len_info_kv=seq_len_info_kv)
         return attend_padded(_attend_masked, q, k, v, **options)
-    if seq_len_info_q is None or seq_len_info_kv is None:
-        return attend_trimmed(_attend_band, q, k, v, **options)
-    return attend_unpadded(_attend_packed, q, k, v, seq_len_info_q, seq_len_info_kv, **options)
+    if "seq_len_info_q" in options:
+        return attend_unpadded(_attend_packed, q, k, v, **options)
+    return attend_trimmed(_attend_band, q, k, v, **options)
 
 
 def _attend_band(
@@ -76,10 +67,10 @@ def _attend_band(
 
 
 def _attend_packed(
-    q: Tensor, k: Tensor, v: Tensor, lengths_q: list[int], lengths_k: list[int], **options: Any
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, **options: Any
+) -> tuple[Tensor, None]:
     """The kernel allows no row without a key here, so such rows fall between its calls."""
-    runs = _runs(lengths_q, lengths_k, options["window"])
+    runs = _runs(packing, options["window"])
     split_q = q.split([sum(queries) for queries, _ in runs])
     split_k, split_v = (x.split([sum(keys) for _, keys in runs]) for x in (k, v))
     outs = []
@@ -90,16 +81,14 @@ def _attend_packed(
             outs.append(_attend_band(*run, **options))
         else:
             outs.append(zeros_in_graph(*run))
-    return torch.cat(outs) if len(outs) > 1 else outs[0]
+    return torch.cat(outs) if len(outs) > 1 else outs[0], None
 
 
-def _runs(
-    lengths_q: list[int], lengths_k: list[int], window: Window
-) -> list[tuple[list[int], list[int]]]:
+def _runs(packing: Packing, window: Window) -> list[tuple[list[int], list[int]]]:
     """Query and key lengths, grouped into what one call takes, and what has nothing to attend."""
     runs: list[tuple[list[int], list[int]]] = []
     room = 0
-    for queries, keys in zip(lengths_q, lengths_k, strict=True):
+    for queries, keys in zip(packing[0].lengths, packing[1].lengths, strict=True):
         blind = blind_queries(queries, keys, window)
         if blind == queries:
             if queries or keys:
@@ -115,7 +104,7 @@ def _runs(
         runs[-1][0].append(queries - blind)
         runs[-1][1].append(keys)
         room -= max(queries, keys)
-    return runs or [([0], [0])]
+    return runs
 
 
 def _attend_masked(

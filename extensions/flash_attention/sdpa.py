@@ -15,7 +15,6 @@ from kernel_loader.extensions.flash_attention.adapting import (
     UNBOUNDED,
     adapt,
     attend_trimmed,
-    attend_unpadded,
     mask_part,
     one_mask,
     open_empty_rows,
@@ -25,6 +24,7 @@ from kernel_loader.extensions.flash_attention.adapting import (
 from kernel_loader.extensions.flash_attention.dense import Geometry, attend_padded
 from kernel_loader.extensions.flash_attention.options import Window
 from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
+from kernel_loader.extensions.flash_attention.unpad import Packing, attend_unpadded
 
 _BLOCK = 1024  # queries that share one mask
 _CPU_WINDOW_BLOCK = 256  # smaller, because a block computes its whole rectangle
@@ -62,36 +62,32 @@ def _attend(
     seq_len_info_q: SeqLenInfo | None = None,
     seq_len_info_kv: SeqLenInfo | None = None,
     **options: Any,
-) -> Tensor:
+) -> Any:
     if seq_len_info_q is None or seq_len_info_kv is None:
         return attend_trimmed(_attend_batch, q, k, v, **options)
-    if "attn_mask" not in options and _may_split(q):
-        short = _SHORT_ON_CPU if q.is_cpu else _SHORT_ELSEWHERE
-        if max(seq_len_info_q.max_seqlen, seq_len_info_kv.max_seqlen) > short:
-            return attend_unpadded(
-                _attend_each, q, k, v, seq_len_info_q, seq_len_info_kv, **options
-            )
     options.update(seq_len_info_q=seq_len_info_q, seq_len_info_kv=seq_len_info_kv)
-    out: Any = attend_padded(_attend_masked, q, k, v, **options)
-    return out  # type: ignore[no-any-return]
+    if "attn_mask" not in options and _may_split(q):
+        longest = (seq_len_info_q.max_seqlen, seq_len_info_kv.max_seqlen)
+        if min(longest) > 0 and max(longest) > (_SHORT_ON_CPU if q.is_cpu else _SHORT_ELSEWHERE):
+            return attend_unpadded(_attend_each, q, k, v, **options)
+    return attend_padded(_attend_masked, q, k, v, **options)
 
 
 def _may_split(q: Tensor) -> bool:
     """A compiler would make a new graph for each way of splitting."""
-    return not is_compiling() and not q.is_xla
+    return not is_compiling() and q.device.type != "xla"
 
 
 def _attend_each(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    lengths_q: list[int],
-    lengths_k: list[int],
+    packing: Packing,
     alibi_slopes: Tensor | None = None,
     **options: Any,
-) -> Tensor:
+) -> tuple[Tensor, None]:
     """Packed sequences, with one call for each run of equal lengths."""
-    pairs = zip(lengths_q, lengths_k, strict=True)
+    pairs = zip(packing[0].lengths, packing[1].lengths, strict=True)
     runs = [(len(list(run)), *lengths) for lengths, run in itertools.groupby(pairs)]
     split_q = q.split([count * queries for count, queries, _ in runs])
     split_k, split_v = (x.split([count * keys for count, _, keys in runs]) for x in (k, v))
@@ -106,7 +102,7 @@ def _attend_each(
             outs.append(attend_trimmed(_attend_batch, *batch, **options).flatten(0, 1))
         else:
             outs.append(zeros_in_graph(*run))
-    return torch.cat(outs) if len(outs) > 1 else outs[0]
+    return torch.cat(outs) if len(outs) > 1 else outs[0], None
 
 
 def _attend_batch(

@@ -57,7 +57,7 @@ def attend(
         q = _fold(q, heads // kv_heads)
 
     # The operator itself: `override_sdpa` replaces the function in torch.nn.functional.
-    out = (kernel or torch.ops.aten.scaled_dot_product_attention.default)(
+    out: Tensor = (kernel or torch.ops.aten.scaled_dot_product_attention.default)(
         q,
         k,
         v,

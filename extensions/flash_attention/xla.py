@@ -104,7 +104,7 @@ def _attend_batch(
         shown = attn_mask[:, 0, 0].expand(q.shape[0], keys)
         real = shown if real is None else real & shown
     if real is not None:  # a row with no key comes back as the mean of v
-        seen = real.cumsum(1)
+        seen = real.to(torch.int32).cumsum(1)  # XLA sums bools as bools
         empty = (seen[:, keys - queries :] if causal else seen[:, -1:])[:, None, :, None] == 0
     if causal:
         q = pad(q, (0, 0, 0, 0, keys - queries, 0))

@@ -1,0 +1,66 @@
+"""The manual's support tables follow the declared limits. Run this module to rewrite them."""
+
+import re
+from pathlib import Path
+
+from kernel_loader.extensions import all_extensions
+from kernel_loader.extensions.base_extension import _describe
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "backends.md"
+GENERATED = re.compile(r"(?<=<!-- generated: begin -->\n).*(?=<!-- generated: end -->)", re.S)
+OPTIONS = {
+    "causal": "`causal`",
+    "window": "`window`",
+    "bool_mask": "bool mask",
+    "float_mask": "float mask",
+    "dropout": "`dropout_p`",
+    "softcap": "`softcap`",
+    "alibi": "`alibi_slopes`",
+    "sinks": "`sinks`",
+    "return_lse": "`return_lse`",
+    "packed": "packed sequences",
+    "padded": "padded sequences",
+    "gqa": "grouped heads",
+    "value_dim": "`Dv` unlike `D`",
+    "backward": "backward",
+    "mask_grad": "gradient of the mask",
+    "alibi_grad": "gradient of the slopes",
+}
+
+
+def table(header, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def limits(extension):
+    return [
+        f"`{extension.name}`",
+        str(extension.priority),
+        ", ".join(extension.devices or ["any"]),
+        ", ".join(extension.dtypes or ["any"]),
+        _describe(extension.head_dims) if extension.head_dims else "any",
+        "; ".join(map(str, extension._requires)),
+    ]
+
+
+def tables():
+    ranked = sorted(all_extensions(), key=lambda e: (-e.priority, e.name))
+    attention = [e for e in ranked if e.op == "flash_attention"]
+    others = [e for e in ranked if e not in attention and e.name.endswith("_npu")]
+    header = ["Extension", "Priority", "Devices", "Dtypes", "Head sizes", "Needs"]
+    backends = [f"`{e.name.removeprefix('flash_attention')}`" for e in attention]
+    options = [
+        [label, *("yes" if e.features is None or feature in e.features else "" for e in attention)]
+        for feature, label in OPTIONS.items()
+    ]
+    first = table(header, map(limits, attention + others))
+    return f"\n{first}\n{table(['Attention', *backends], options)}\n"
+
+
+def test_the_manual_has_the_declared_limits():
+    printed = GENERATED.search(PAGE.read_text("utf-8"))[0]
+    assert printed == tables(), "run: python -m tests.devices.test_support_table"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(GENERATED.sub(lambda _: tables(), PAGE.read_text("utf-8")), "utf-8")
