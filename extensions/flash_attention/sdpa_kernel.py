@@ -31,18 +31,22 @@ def attend(
     kernel: Callable[..., Tensor] | None = None,
 ) -> Tensor:
     """Takes and returns `(B, S, H, D)`. `kernel` stands in for torch's, for `explain`."""
-    _, queries, heads, dim = q.shape
+    batch, queries, heads, dim = q.shape
     _, keys, kv_heads, value_dim = v.shape
     device, eager = q.device.type, not is_compiling()
-    if device == "cpu" and eager and mask is None and keys < _CPU_LANES:
-        # With no mask and less than a vector of keys, torch turns a row of NaN into zeros.
-        mask = q.new_ones(1, 1, queries if is_causal else 1, keys, dtype=torch.bool)
-        mask, is_causal = mask.tril() if is_causal else mask, False
     if mask is not None:
         mask = _fitted_mask(mask, q, keys)
+    elif device == "cpu" and eager and keys < _CPU_LANES:
+        # With no mask and less than a vector of keys, torch turns a row of NaN into zeros.
+        if is_causal:
+            mask, is_causal = q.new_full((1, 1, queries, keys), -torch.inf).triu_(1), False
+        else:
+            mask = q.new_zeros(1, 1, 1, keys)
     if device in ("cpu", "cuda", "xpu"):
         size = round_up(max(dim, value_dim), _GPU_ALIGNMENT if device == "cuda" else 1)
-        q, k, v = (_in_rows(widen(x, size)) for x in (q, k, v))
+        if size != dim or size != value_dim:
+            q, k, v = widen(q, size), widen(k, size), widen(v, size)
+        q, k, v = _in_rows(q), _in_rows(k), _in_rows(v)
 
     # A group of heads as the rows of one head reads each key once, not once a head.
     fold = heads != kv_heads and not is_causal
@@ -68,7 +72,7 @@ def attend(
         enable_gqa=q.shape[1] != k.shape[1],
     )
     if fold:
-        out = out.unflatten(2, (heads // kv_heads, queries)).flatten(1, 2)
+        out = out.reshape(batch, heads, queries, out.shape[3])
     out = out.transpose(1, 2)
     return out if out.shape[3] == value_dim else out[..., :value_dim]
 
@@ -92,7 +96,8 @@ def choice(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **arguments: An
 
 
 def _fold(x: Tensor, group: int) -> Tensor:
-    return x.unflatten(1, (-1, group)).flatten(2, 3)
+    batch, heads, rows, columns = x.shape
+    return x.reshape(batch, heads // group, group * rows, columns)
 
 
 def _fitted_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
