@@ -118,7 +118,7 @@ def _in_rows(x: Tensor) -> Tensor:
 def _fuses_groups(q: Tensor, mask: Tensor | None) -> bool:
     """Elsewhere, `enable_gqa` may send the call to the quadratic kernel."""
     if q.is_cuda:
-        flash_takes_it = mask is None and q.dtype.itemsize == 2 and q.shape[3] <= 256
+        flash_takes_it = mask is None and q.dtype.itemsize == 2 and q.shape[3] <= 192  # on any GPU
         return flash_takes_it and _has_flash_kernel(q.device.index)
     return q.device.type in ("cpu", "xpu") and _TORCH >= (2, 9)
 
