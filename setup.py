@@ -1,6 +1,15 @@
 """Installs three top-level folders under the one import name `kernel_loader`."""
 
+import os
+import sys
+
 from setuptools import find_namespace_packages, setup
+
+sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
+
+from kernel_loader.extensions import all_extensions
+from kernel_loader.extensions.probes import Probes
+from kernel_loader.packaging import setup_options
 
 FOLDERS = {
     "kernel_loader": "kernel_loader",
@@ -19,4 +28,5 @@ setup(
     package_dir=FOLDERS,
     package_data={"": ["py.typed", "*.h", "*.cpp", "*.cu", "*.cuh", "*.json"]},
     include_package_data=False,
+    **setup_options([*all_extensions(), Probes]),
 )

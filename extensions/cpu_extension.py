@@ -1,5 +1,6 @@
 """The base class of our own CPU kernels: plain C++, one library for each instruction set."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Collection, Sequence
@@ -7,6 +8,7 @@ from collections.abc import Collection, Sequence
 from kernel_loader.extensions.builtin_extension import BuiltinExtension, Function
 from kernel_loader.extensions.cpp_extension import StrPath, _CppExtension
 from kernel_loader.op_builder.isa import ISAS, architecture_isas, usable_isas
+from kernel_loader.op_builder.jit import Opener
 from kernel_loader.op_builder.spec import BuildSpec
 
 _ROOT = os.path.dirname(os.path.realpath(__file__))
@@ -50,8 +52,11 @@ class CpuExtension(BuiltinExtension, _CppExtension):
     def _specs(self) -> tuple[BuildSpec, ...]:
         return self._for_isas(usable_isas())
 
+    def _opener(self, spec: BuildSpec) -> Opener:
+        return ctypes.CDLL
+
     def _for_isas(self, isas: Sequence[str]) -> tuple[BuildSpec, ...]:
-        spec = self._plain_spec()
+        spec = self._plain_spec().with_defaults()
         return tuple(
             spec._replace(
                 isa=isa,

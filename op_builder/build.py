@@ -10,13 +10,14 @@ from typing import Any
 from kernel_loader.op_builder import cache
 from kernel_loader.op_builder.compiler import compile_library
 from kernel_loader.op_builder.errors import BuildError, CompileError, IsaRefusedError, announce
-from kernel_loader.op_builder.jit import Opener, Request, open_library, open_stored
+from kernel_loader.op_builder.housekeeping import sweep
+from kernel_loader.op_builder.jit import Opened, Opener, Request, open_library, open_stored
 from kernel_loader.op_builder.lock import build_lock
 from kernel_loader.op_builder.store import Binary, write_atomically
 from kernel_loader.op_builder.toolchain import Toolchain, max_jobs
 
 
-def build_and_open(request: Request, toolchain: Toolchain, opener: Opener) -> Any:
+def build_and_open(request: Request, toolchain: Toolchain, opener: Opener) -> Opened:
     title, state = request.spec.title, request.cache
     if not state.writable:
         announce(
@@ -25,9 +26,9 @@ def build_and_open(request: Request, toolchain: Toolchain, opener: Opener) -> An
         )
         return _build_anywhere(request, toolchain, opener, lambda: None)
     with build_lock(request.entry.folder, title) as beat:
-        library, _ = open_stored(request, opener)  # made by whoever held the lock
-        if library is not None:
-            return library
+        opened, _ = open_stored(request, opener)  # made by whoever held the lock
+        if opened:
+            return opened
         announce(f"compiling {title}; later loads reuse it from {state.folder}")
         return _build_anywhere(request, toolchain, opener, beat)
 
@@ -51,17 +52,18 @@ def private_folder(parent: str | None = None) -> Iterator[str]:
 
 def _build_anywhere(
     request: Request, toolchain: Toolchain, opener: Opener, beat: Callable[[], None]
-) -> Any:
+) -> Opened:
     spec, jobs, problems = request.spec, max_jobs(), []
     in_cache = [cache.builds_folder()] if request.cache.writable else []
     for parent in in_cache + cache.temp_folders():
+        sweep(parent)
         try:
             with private_folder(parent) as folder:
                 binary = compile_library(spec, request.sources, toolchain, folder, jobs, beat)
                 if spec.scan().digest != request.sources.digest:
                     # The binary may mix old code and new, so it is neither kept nor opened.
                     return _build_anywhere(Request(spec), toolchain, opener, beat)
-                return _publish_and_open(request, toolchain, binary, opener)
+                return Opened(_publish_and_open(request, toolchain, binary, opener), binary.headers)
         except OSError as error:
             problems.append(f"{parent}: {error.strerror or error}")
         except IsaRefusedError as error:
@@ -70,7 +72,7 @@ def _build_anywhere(
                     request.entry.record(toolchain.identity(), refusal=error.reason)
             raise
         except CompileError as error:
-            raise BuildError(error.reason + _keep_log(request, error.output)) from None
+            raise BuildError(str(error) + _keep_log(request, error.output)) from None
     raise BuildError(
         f"no folder to build {spec.title} in ({'; '.join(problems) or 'none is writable'})",
         "set KERNEL_LOADER_CACHE or TMPDIR to a writable folder with free space",

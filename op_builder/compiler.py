@@ -6,14 +6,16 @@ import os
 import re
 import shlex
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from kernel_loader.op_builder import nvcc
 from kernel_loader.op_builder.errors import CompileError, IsaRefusedError
 from kernel_loader.op_builder.isa import ISAS
 from kernel_loader.op_builder.sources import Sources, file_digest
 from kernel_loader.op_builder.spec import BuildSpec
-from kernel_loader.op_builder.store import Binary
+from kernel_loader.op_builder.store import Binary, Headers
 from kernel_loader.op_builder.toolchain import Toolchain, environment_flags, find_ninja
 
 _LIBRARY = "library.so"
@@ -34,6 +36,9 @@ def compile_library(
     each_second: Callable[[], None] = lambda: None,
 ) -> Binary:
     """Raises OSError if the folder is at fault, and BuildError if the build is."""
+    started, given = time.time(), spec
+    if toolchain.nvcc:
+        spec = nvcc.prepare(spec, toolchain, folder)
     objects = [f"{index}.o" for index in range(len(spec.sources))]
     steps = {
         output: _compile_command(spec, toolchain, source, output)
@@ -44,14 +49,16 @@ def compile_library(
     library = os.path.join(folder, _LIBRARY)
     digest = file_digest(library)
     if status == 0 and digest and os.path.getsize(library):
-        return Binary(library, digest, _unscanned_headers(spec, sources, folder))
+        headers = _unscanned_headers(given, sources, folder, started, spec.system_include_dirs)
+        return Binary(given, library, digest, sources.digest, headers)
     if any(sign in output for sign in _DISK_FULL):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), folder)
     if spec.isa and _lacks_isa(toolchain, spec.isa, folder):
         raise IsaRefusedError(f"{toolchain.cxx} cannot compile for {spec.isa}", "upgrade it")
     error = CompileError(
         f"compiling {spec.title} with {toolchain.nvcc or toolchain.cxx} failed:\n"
-        + (_excerpt(output) or "the compiler printed nothing and left no library")
+        + (_excerpt(output) or "the compiler printed nothing and left no library"),
+        nvcc.mend_for(output),
     )
     error.output = "\n".join([*map(shlex.join, steps.values()), "", output])
     raise error
@@ -62,7 +69,7 @@ def _compile_command(spec: BuildSpec, toolchain: Toolchain, source: str, output:
     common += [word for folder in spec.system_include_dirs for word in ("-isystem", folder)]
     common += ["-MMD", "-MF", f"{output}.d", "-c", "-o", output]
     if toolchain.nvcc and source.endswith(".cu"):
-        return [*_nvcc(spec, toolchain), *spec.nvcc_flags, *common, source]
+        return [*toolchain.nvcc.command, *spec.nvcc_flags, *common, source]
     flags = [*spec.cxx_flags, *environment_flags(spec)]
     if source.endswith(".c"):
         flags = ["-x", "c", *(flag for flag in flags if not re.match(r"-std=\w+\+\+", flag))]
@@ -70,22 +77,16 @@ def _compile_command(spec: BuildSpec, toolchain: Toolchain, source: str, output:
 
 
 def _link_command(spec: BuildSpec, toolchain: Toolchain, objects: list[str]) -> list[str]:
+    flags = [
+        flag for flag in (*spec.cxx_flags, *environment_flags(spec)) if flag not in _NEVER_LINKED
+    ]
     if toolchain.nvcc:  # it alone knows where its toolkit keeps the CUDA runtime
-        driver = [*_nvcc(spec, toolchain), *spec.nvcc_flags]
+        driver, flags = toolchain.nvcc.command, [*spec.nvcc_flags, *nvcc.for_linker(flags)]
     else:
-        flags = (*spec.cxx_flags, *environment_flags(spec))
-        driver = [*toolchain.cxx.command, *(flag for flag in flags if flag not in _NEVER_LINKED)]
-    # A library serves only the objects that come before it.
-    libraries = [word for word in driver if word.startswith("-l") and word != "-lineinfo"]
+        driver = toolchain.cxx.command
     folders = [f"-L{folder}" for folder in spec.library_dirs]
-    return [*driver, "-shared", *folders, *objects, *spec.link_flags, *libraries, "-o", _LIBRARY]
-
-
-def _nvcc(spec: BuildSpec, toolchain: Toolchain) -> list[str]:
-    assert toolchain.nvcc is not None
-    chosen = any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in spec.nvcc_flags)
-    host = toolchain.cxx.command
-    return [*toolchain.nvcc.command, *([] if chosen or len(host) > 1 else ["-ccbin", host[0]])]
+    # Flags come after the objects, because a library serves only what comes before it.
+    return [*driver, "-shared", *folders, *objects, *flags, *spec.link_flags, "-o", _LIBRARY]
 
 
 def _write_plan(folder: str, steps: dict[str, list[str]], jobs: int) -> list[str]:
@@ -109,7 +110,7 @@ def _run(
 ) -> tuple[int, str]:
     # The compiler looks for its assembler and linker on PATH.
     path = [os.environ.get("PATH"), os.path.dirname(toolchain.cxx.command[0]), os.defpath]
-    settings = {"PATH": os.pathsep.join(filter(None, path)), "TMPDIR": folder, "LC_ALL": "C"}
+    settings = {"PATH": os.pathsep.join(filter(None, path)), "TMPDIR": ".", "LC_ALL": "C"}
     # A file, since a pipe would stay open in any child that another thread forks meanwhile.
     log = Path(folder, "output.log")
     with log.open("wb") as output:
@@ -124,6 +125,7 @@ def _run(
     try:
         while process.poll() is None:
             each_second()
+            os.utime(folder)  # tells housekeeping that it is in use
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)
     finally:
@@ -150,16 +152,24 @@ def _excerpt(output: str) -> str:
     return "\n".join(lines[max(first - 2, 0) :][:_SHOWN_LINES])
 
 
-def _unscanned_headers(spec: BuildSpec, sources: Sources, folder: str) -> dict[str, str | None]:
+def _unscanned_headers(
+    spec: BuildSpec, sources: Sources, folder: str, started: float, system_dirs: Sequence[str]
+) -> Headers:
     """Digests of what only the compiler could find: through a macro, `-include` or a `-I` flag."""
-    home = os.path.dirname(spec.sources[0])
-    own = tuple(os.path.join(os.path.realpath(path), "") for path in (home, *spec.include_dirs))
-    headers = {}
+
+    def prefixes(*folders: str) -> tuple[str, ...]:
+        return tuple(os.path.join(os.path.realpath(path), "") for path in folders)
+
+    home = os.path.realpath(os.path.dirname(spec.sources[0]))
+    own, skipped = prefixes(home, *spec.include_dirs), prefixes(folder, *system_dirs)
+    headers: Headers = {}
     for rule in Path(folder).glob("*.o.d"):
         for word in re.findall(r"(?:\\.|[^\s\\])+", os.fsdecode(rule.read_bytes())):
             spelled = re.sub(r"\\([ #:])", r"\1", word).replace("$$", "$")
             path = os.path.realpath(os.path.join(folder, spelled))
-            if os.path.isabs(spelled) and path not in sources.files and os.path.isfile(path):
-                name = os.path.relpath(path, os.path.realpath(home))
-                headers[name if path.startswith(own) else path] = file_digest(path)
+            if path in sources.files or path.startswith(skipped) or not os.path.isfile(path):
+                continue
+            name = os.path.relpath(path, home) if path.startswith(own) else path
+            edited_meanwhile = started < os.path.getmtime(path) <= time.time()
+            headers[name] = None if edited_meanwhile else file_digest(path)
     return headers

@@ -9,7 +9,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernel_loader.op_builder import cache
 from kernel_loader.op_builder.environment import read_switch
@@ -19,13 +19,19 @@ from kernel_loader.op_builder.errors import (
     IsaRefusedError,
     announce,
 )
-from kernel_loader.op_builder.spec import BuildSpec
-from kernel_loader.op_builder.store import Entry
+from kernel_loader.op_builder.spec import BuildSpec, identifier
+from kernel_loader.op_builder.store import Entry, Headers, unchanged
 from kernel_loader.op_builder.toolchain import Toolchain, environment_flags, toolchain_for
 
 Opener = Callable[[str], Any]
 
-_outcomes: dict[tuple[object, ...], Any] = {}  # an opened library, or the BuildError instead
+
+class Opened(NamedTuple):
+    library: Any
+    headers: Headers  # to check again on each load; empty where a stored record has them
+
+
+_outcomes: dict[tuple[object, ...], Opened | BuildError] = {}
 _locks: dict[str, threading.Lock] = {}
 _announced: set[str] = set()
 
@@ -48,7 +54,7 @@ class Request:
         """Each intact library that fits, as ("aot" or "cached", its path)."""
         if self.spec.prebuilt_dir:
             folder = os.path.join(self.spec.prebuilt_dir, self.spec.entry_name(self.sources))
-            if path := Entry(folder).find(self.spec, None, shipped=True):
+            if path := Entry(folder).find(self.spec, None):
                 yield "aot", path
         if self.cache.readable and (path := self.entry.find(self.spec, self.compiler)):
             yield "cached", path
@@ -96,12 +102,30 @@ def load(specs: Sequence[BuildSpec], opener: Opener = ctypes.CDLL) -> Any:
     raise passed[0]
 
 
-def open_stored(request: Request, opener: Opener) -> tuple[Any, BuildError | None]:
+def fill_cache(spec: BuildSpec) -> None:
+    """Build without opening, which suits code that this CPU cannot run."""
+    request = Request(spec)
+    _obtain(request, opener=str)
+    if not any(request.stored()):
+        raise BuildError(f"{spec.title} could not be stored in {request.cache.folder}")
+
+
+def why_unbuilt(spec: BuildSpec, error: BuildError) -> BuildError:
+    """`error`, which says why nothing can be compiled, with a word on any prebuilt library."""
+    folder = spec.prebuilt_dir
+    shipped = os.listdir(folder) if folder and os.access(folder, os.R_OK | os.X_OK) else []
+    if not any(name.startswith(f"{identifier(spec.name)}-") for name in shipped):
+        return error
+    unfit = "the prebuilt library is damaged, or was made for other sources or another system"
+    return CannotCompileError(f"{error.reason} ({unfit})", error.fix, error.broken)
+
+
+def open_stored(request: Request, opener: Opener) -> tuple[Opened | None, BuildError | None]:
     """The first stored library that opens; else None, with the error of one that did not."""
     failure = None
     for _, path in request.stored():
         try:
-            return open_library(path, opener), None
+            return Opened(open_library(path, opener), {}), None
         except BuildError as error:
             failure = error
     return None, failure
@@ -129,9 +153,9 @@ def open_library(path: str, opener: Opener) -> Any:
 def _load_one(spec: BuildSpec, opener: Opener) -> Any:
     with _locks.setdefault(f"{spec.name} {spec.isa}", threading.Lock()):
         request = Request(spec)
-        stored = tuple(request.stored())
-        key = (request.entry, request.compiler, request.cache.readable, stored)
-        if key not in _outcomes:
+        key = (request.entry, request.compiler, request.cache, spec.cuda, *request.stored())
+        known = _outcomes.get(key)
+        if known is None or (isinstance(known, Opened) and not unchanged(spec, known.headers)):
             try:
                 _outcomes[key] = _obtain(request, opener)
             except CannotCompileError:
@@ -141,15 +165,15 @@ def _load_one(spec: BuildSpec, opener: Opener) -> Any:
         outcome = _outcomes[key]
     if isinstance(outcome, BuildError):
         raise outcome.with_traceback(None)
-    return outcome
+    return outcome.library
 
 
-def _obtain(request: Request, opener: Opener) -> Any:
-    library, failure = open_stored(request, opener)
-    if library is not None:
-        return library
+def _obtain(request: Request, opener: Opener) -> Opened:
+    opened, failure = open_stored(request, opener)
+    if opened:
+        return opened
     if not isinstance(request.toolchain, Toolchain):
-        raise failure or request.toolchain
+        raise failure or why_unbuilt(request.spec, request.toolchain)
     if refusal := request.isa_refusal():
         raise IsaRefusedError(refusal, "upgrade it")
     from kernel_loader.op_builder.build import build_and_open

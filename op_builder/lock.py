@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from filelock import BaseFileLock, FileLock, Timeout
 
 from kernel_loader.op_builder.errors import announce
-from kernel_loader.op_builder.store import make_folder, write_atomically
+from kernel_loader.op_builder.store import PULSE, make_folder, write_atomically
 
 ANNOUNCE_AFTER = 3.0  # seconds
 LONGEST_SILENCE = 10.0  # the holder is stopped, or is a fork that inherited the lock
@@ -18,13 +18,13 @@ LONGEST_WAIT = 600.0
 @contextlib.contextmanager
 def build_lock(folder: str, title: str) -> Iterator[Callable[[], None]]:
     """Yields a function to call now and then, which tells those who wait that we are alive."""
-    pulse = os.path.join(folder, "pulse")
+    pulse = os.path.join(folder, PULSE)
 
     def beat() -> None:
         with contextlib.suppress(OSError):
             write_atomically(pulse, os.urandom(8))
 
-    lock = FileLock(os.path.join(folder, "lock"))
+    lock = FileLock(os.path.join(folder, "lock"), mode=0o664)
     try:
         make_folder(folder)
         _acquire(lock, pulse, title)
@@ -33,6 +33,8 @@ def build_lock(folder: str, title: str) -> Iterator[Callable[[], None]]:
     try:
         yield beat
     finally:
+        with contextlib.suppress(OSError):
+            os.unlink(pulse)
         with contextlib.suppress(OSError):
             lock.release()
 

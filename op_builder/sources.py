@@ -13,14 +13,15 @@ _INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(["<])([^">\n]+)[">]')
 
 class Sources(NamedTuple):
     files: dict[str, bytes]  # by real path: the sources, then each header that they reach
-    outside: frozenset[str]  # includes that none of the given folders holds
+    includes: frozenset[str]  # as spelled, whether or not one of the folders holds them
     digest: str  # of the contents and of who includes whom, but not of where they lie
 
 
 def scan(sources: Sequence[str], include_dirs: Sequence[str]) -> Sources:
     """Follow every include, whatever `#if` surrounds it."""
     paths = [os.path.realpath(source) for source in sources]
-    files, outside, digest = {}, set(), hashlib.sha256()
+    numbers = {path: number for number, path in enumerate(paths)}
+    files, includes, digest = {}, set(), hashlib.sha256()
     found: dict[str, str | None] = {}
     for path in paths:  # grows as headers are found
         files[path] = text = _read(path)
@@ -29,12 +30,12 @@ def scan(sources: Sequence[str], include_dirs: Sequence[str]) -> Sources:
             name = os.fsdecode(spelled)
             folders = [os.path.dirname(path), *include_dirs] if bracket == b'"' else include_dirs
             header = next(_matches(name, folders, found), None)
-            if header is None:
-                outside.add(name)
-            elif header not in paths:
+            includes.add(name)
+            if header and header not in numbers:
+                numbers[header] = len(paths)
                 paths.append(header)
-            digest.update(b"%d," % (paths.index(header) if header else -1))
-    return Sources(files, frozenset(outside), digest.hexdigest())
+            digest.update(b"%d," % (numbers[header] if header else -1))
+    return Sources(files, frozenset(includes), digest.hexdigest())
 
 
 def file_digest(path: str) -> str | None:

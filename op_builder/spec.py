@@ -1,6 +1,7 @@
 """The one description of a library, shared by ahead-of-time and just-in-time builds."""
 
 import hashlib
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -10,6 +11,16 @@ from kernel_loader.op_builder import isa
 from kernel_loader.op_builder.sources import Sources, scan
 
 FORMAT = 1  # of stored builds; raise it when their layout or the way they are compiled changes
+PREBUILT = "_prebuilt"
+
+
+class Cuda(NamedTuple):
+    """Outside the key: a library built on a node with no GPU serves each GPU that it covers."""
+
+    architectures: tuple[str, ...]  # such as "9.0+PTX"; none if the flags choose
+    gpus: tuple[tuple[int, int], ...] = ()  # the compute capabilities that must be covered
+    pinned: bool = False  # by TORCH_CUDA_ARCH_LIST, so another list will not do
+    torch_release: str | None = None  # of the CUDA that torch was built with
 
 
 class BuildSpec(NamedTuple):
@@ -21,7 +32,8 @@ class BuildSpec(NamedTuple):
     link_flags: tuple[str, ...] = ()
     isa: str | None = None  # set where each instruction set has a library of its own
     abi: tuple[str, ...] = ()  # what else the binary is tied to, such as a torch version
-    prebuilt_dir: str | None = None
+    cuda: Cuda | None = None
+    package: str | None = None  # the one that ships the prebuilt library
 
     # Where torch and Python keep their files. `abi` stands for these in the key.
     system_include_dirs: tuple[str, ...] = ()
@@ -32,8 +44,27 @@ class BuildSpec(NamedTuple):
         return f"{self.name} ({self.isa})" if self.isa else self.name
 
     @property
+    def prebuilt_dir(self) -> str | None:
+        file = getattr(sys.modules.get(self.package or ""), "__file__", None)
+        return os.path.join(os.path.dirname(file), PREBUILT) if file else None
+
+    @property
     def uses_cuda(self) -> bool:
-        return any(source.endswith(".cu") for source in self.sources)
+        return self.cuda is not None
+
+    def with_defaults(self) -> "BuildSpec":
+        """Add the flags that every library needs, giving way to a chosen standard or level."""
+
+        def merged(flags: tuple[str, ...], position_independent: str) -> tuple[str, ...]:
+            standards = [flag for flag in flags if flag.startswith("-std=")] or ["-std=c++17"]
+            level = [] if any(flag.startswith("-O") for flag in flags) else ["-O2"]
+            rest = [flag for flag in flags if flag not in standards]
+            return (standards[-1], *level, position_independent, *rest)
+
+        return self._replace(
+            cxx_flags=merged(self.cxx_flags, "-fPIC"),
+            nvcc_flags=merged(self.nvcc_flags, "-Xcompiler=-fPIC") if self.cuda else (),
+        )
 
     def scan(self) -> Sources:
         return scan(self.sources, self.include_dirs)
@@ -44,7 +75,9 @@ class BuildSpec(NamedTuple):
         native = any(flag.endswith("=native") for group in flags for flag in group)
         suffixes = [source.rpartition(".")[2] for source in self.sources]
         machine = (sys.platform, isa.architecture(), native and isa.cpu_fingerprint())
-        key = short_digest(FORMAT, sources.digest, suffixes, flags, self.abi, machine)
+        key = short_digest(
+            FORMAT, sources.digest, suffixes, flags, self.abi, self.uses_cuda, machine
+        )
         return f"{identifier(self.name)}-{self.isa or 'any'}-{key}"
 
 

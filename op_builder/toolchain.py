@@ -13,6 +13,7 @@ from kernel_loader.op_builder.sources import file_digest
 from kernel_loader.op_builder.spec import BuildSpec, short_digest
 
 _LARGEST_SCRIPT = 1 << 16
+_USUAL_CUDA_HOME = "/usr/local/cuda"
 
 # These would change the results of our own kernels, or the CPUs that a library runs on.
 _OVERRULING = re.compile(
@@ -72,11 +73,18 @@ def find_cxx() -> Compiler | None:
 
 def find_nvcc() -> Compiler | None:
     """The one under CUDA_HOME if that is set; else on PATH, or in the toolkit's usual place."""
-    if home := _cuda_home():
+    if home := _given_cuda_home():
         path = shutil.which(os.path.join(home, "bin", "nvcc"))
     else:
-        path = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+        path = shutil.which("nvcc") or shutil.which(f"{_USUAL_CUDA_HOME}/bin/nvcc")
     return Compiler((os.path.realpath(path),)) if path else None
+
+
+def cuda_home() -> str:
+    """Where the toolkit is, or would be."""
+    nvcc = find_nvcc()
+    found = os.path.dirname(os.path.dirname(nvcc.command[0])) if nvcc else _USUAL_CUDA_HOME
+    return os.path.abspath(_given_cuda_home() or found)
 
 
 def find_ninja() -> str | None:
@@ -106,7 +114,7 @@ def toolchain_for(needs_nvcc: bool) -> Toolchain:
 def require_nvcc() -> Compiler:
     if nvcc := find_nvcc():
         return nvcc
-    home = _cuda_home()
+    home = _given_cuda_home()
     where = f"CUDA_HOME is {home!r}, which has no bin/nvcc" if home else "nvcc is not on PATH"
     raise CannotCompileError(
         f"no CUDA compiler: {where}", "install the CUDA toolkit, or set CUDA_HOME to it"
@@ -129,7 +137,7 @@ def max_jobs() -> int:
     return int(given)
 
 
-def _cuda_home() -> str | None:
+def _given_cuda_home() -> str | None:
     return os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
 
 

@@ -1,0 +1,38 @@
+"""Compiling libraries into a package, under the keys and digests that `jit` looks for."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+from kernel_loader.op_builder.build import private_folder
+from kernel_loader.op_builder.compiler import compile_library
+from kernel_loader.op_builder.errors import IsaRefusedError, announce
+from kernel_loader.op_builder.spec import BuildSpec
+from kernel_loader.op_builder.store import Entry
+from kernel_loader.op_builder.toolchain import max_jobs, toolchain_for
+
+
+def prebuild(targets: Sequence[tuple[BuildSpec, str]]) -> None:
+    """Build each description into its `_prebuilt` folder. Stops at the first failure."""
+    jobs = max_jobs()
+    jobs_each = max(jobs // max(len(targets), 1), 1)
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        builds = [pool.submit(_prebuild_one, *target, jobs_each) for target in targets]
+        for build in wait(builds, return_when=FIRST_EXCEPTION).done:
+            build.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _prebuild_one(spec: BuildSpec, destination: str, jobs: int) -> None:
+    toolchain, sources = toolchain_for(spec.uses_cuda), spec.scan()
+    announce(f"compiling {spec.title}")
+    with private_folder() as folder:
+        try:
+            binary = compile_library(spec, sources, toolchain, folder, jobs)
+        except IsaRefusedError as error:
+            announce(f"leaving out {spec.title}: {error}")
+        else:
+            entry = Entry(os.path.join(destination, spec.entry_name(sources)))
+            entry.publish(binary, toolchain.identity())
