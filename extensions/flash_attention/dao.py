@@ -13,7 +13,12 @@ from kernel_loader.extensions.call import Call
 from kernel_loader.extensions.flash_attention import dao_generations as generations
 from kernel_loader.extensions.flash_attention.contract import bind
 from kernel_loader.extensions.flash_attention.options import Window
-from kernel_loader.extensions.flash_attention.unpad import Packing, Sequences, attend_unpadded, band
+from kernel_loader.extensions.flash_attention.unpad import (
+    Packing,
+    Sequences,
+    attend_dense_or_packed,
+    band,
+)
 from kernel_loader.extensions.flash_attention.vendor_inputs import vendor_inputs
 from kernel_loader.extensions.machine import Machine
 from kernel_loader.extensions.refusal import Refusal, RefusalError
@@ -39,7 +44,7 @@ def attention_for(machine: Machine) -> Callable[..., Any]:
     def flash_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         number, keep_sizes = choose(*bind(q, k, v, **options)[0])
         attend = functools.partial(_attend, modules[number], number, keep_sizes)
-        return attend_unpadded(attend, q, k, v, **options)
+        return attend_dense_or_packed(attend, q, k, v, **options)
 
     return flash_attention
 
@@ -73,6 +78,8 @@ def _attend(
     keywords = _keywords(number, **options) | {"softmax_scale": inputs.scale}
     if inputs.dropout_p:
         keywords["dropout_p"] = inputs.dropout_p
+    if torch.are_deterministic_algorithms_enabled() and any(x.requires_grad for x in (q, k, v)):
+        keywords["deterministic"] = True
     if number == 4:  # the others switch to their inputs' GPU themselves
         with torch.cuda.device_of(q):
             out, lse = _run(module, inputs[:3], packing, keywords)
@@ -109,8 +116,6 @@ def _keywords(
         keywords["learnable_sink"] = sinks.float().contiguous()
     if return_lse:
         keywords["return_lse" if number == 4 else "return_attn_probs"] = True
-    if torch.is_grad_enabled() and torch.are_deterministic_algorithms_enabled():
-        keywords["deterministic"] = True
     return keywords
 
 

@@ -22,7 +22,7 @@ _FA2_SINCE = {
     "return_lse": "2.6",
     TRACING: "2.7",
 }
-_FA4_BETA = 43  # the one whose gradients of the lse and of sinks were read
+_FA4_BETA = 43  # the earliest known to differentiate the lse and sinks
 _SPLIT_HEAD = (192, 128)  # the one pair of unequal D and Dv with kernels of its own
 
 
@@ -85,6 +85,8 @@ def judge(call: Call, machine: Machine) -> dict[Generation, list[str]]:
         verdicts[generation] = [f"{generation} does not support {what}" for what in lacks]
         if not generation.gpu.suits(device):
             verdicts[generation] = [f"{generation} does not run on {device}"]
+        elif generation is FA4 and len({gpu.capability for gpu in machine.devices("cuda")}) > 1:
+            verdicts[generation] = [f"{generation} compiles for one kind of GPU in a process"]
     return verdicts
 
 
@@ -130,7 +132,7 @@ def _limits_of_3(wanted: set[str], call: Call, device: Device, version: str) -> 
     yield from sorted(wanted & {"dropout", "alibi", "sinks"})
     if {"return_lse", "backward"} <= wanted:
         yield "return_lse with backward"
-    if _beta(version) is not None:  # two years of differing builds all call themselves 3.0.0b1
+    if _beta(version) is not None:  # builds with and without these all call themselves 3.0.0b1
         for feature in sorted(wanted & {"return_lse", TRACING}):
             yield f"{feature} before 3.0.0 (found {version})"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernel_loader.extensions.flash_attention import triton_kernels
 from kernel_loader.extensions.flash_attention.options import Window
 from kernel_loader.extensions.flash_attention.triton_tiles import Problem, View
-from kernel_loader.extensions.flash_attention.unpad import Packing, attend_unpadded, band
+from kernel_loader.extensions.flash_attention.unpad import Packing, attend_dense_or_packed, band
 from kernel_loader.extensions.torch_op import define_op
 
 # (OWN, STEP) by the bytes in a padded row. Each fits the 64 KiB of shared memory of an AMD GPU.
@@ -25,7 +25,7 @@ _TENSOR_INPUTS = 9
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    return attend_unpadded(_attend, q, k, v, **options)
+    return attend_dense_or_packed(_attend, q, k, v, **options)
 
 
 def _attend(

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """The Triton kernels. Each output element has one writer, so results are deterministic.
 
 A program owns OWN tokens of one head and walks, STEP at a time, over the other side's tokens that

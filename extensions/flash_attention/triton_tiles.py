@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """What the forward and backward Triton kernels share: addressing, scores and dropout.
 
 Triton reads annotations as part of a kernel's signature, so only constants have them.

@@ -25,7 +25,7 @@ class Sequences(NamedTuple):
 Packing = tuple[Sequences, Sequences]  # of the queries, and of the keys
 
 
-def attend_unpadded(
+def attend_dense_or_packed(
     attend: Callable[..., tuple[Tensor, Tensor | None]],
     q: Tensor,
     k: Tensor,

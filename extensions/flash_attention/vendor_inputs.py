@@ -5,9 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.utils.hooks import unserializable_hook
+
+from kernel_loader.extensions.flash_attention.adapting import positive_scale, round_up, widen
 
 _VECTOR = 8  # they load 16 bytes at a time, and do not check the address
-_TINY = 1e-30  # a smaller scale may round to 0 in their float32
 
 
 class VendorInputs(NamedTuple):
@@ -22,7 +24,7 @@ class VendorInputs(NamedTuple):
     def finish(self, out: Tensor) -> Tensor:
         """The caller's result, from the kernel's."""
         if out.requires_grad and not is_compiling():
-            out.register_hook(lambda grad: None if grad is None else aligned(grad))
+            out.register_hook(_align_gradient)
         if out.shape[-1] != self.value_dim:
             out = out[..., : self.value_dim]
         return (out * 0 if self.drops_all else out).contiguous()
@@ -33,12 +35,7 @@ def vendor_inputs(
 ) -> VendorInputs:
     """Heads are padded with zeros to whole vectors; with `one_size`, D and Dv to the larger."""
     dim, value_dim = q.shape[-1], v.shape[-1]
-    if scale is None:
-        scale = dim**-0.5
-    elif abs(scale) < _TINY:
-        q, scale = q * scale, 1.0
-    elif scale < 0:
-        q, scale = -q, -scale
+    q, scale = positive_scale(q, scale)
     width, value_width = (max(dim, value_dim),) * 2 if one_size else (dim, value_dim)
     q, k, v = _widened(q, width), _widened(k, width), _widened(v, value_width)
     drops_all = dropout_p == 1
@@ -54,5 +51,9 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def _widened(x: Tensor, width: int) -> Tensor:
-    extra = -(-width // _VECTOR) * _VECTOR - x.shape[-1]
-    return aligned(torch.nn.functional.pad(x, (0, extra)) if extra else x)
+    return aligned(widen(x, round_up(width, _VECTOR)))
+
+
+@unserializable_hook  # type: ignore[untyped-decorator]
+def _align_gradient(grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else aligned(grad)

@@ -9,16 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_loader.extensions.flash_attention.adapting import (
+    blind_queries,
+    repeat_heads,
+    zeros_in_graph,
+)
 from kernel_loader.extensions.flash_attention.options import Window
 from kernel_loader.extensions.flash_attention.unpad import (
     Packing,
     Sequences,
-    attend_unpadded,
+    attend_dense_or_packed,
     band,
     row_runs,
     scatter_rows,
 )
-from kernel_loader.extensions.flash_attention.vendor_inputs import VendorInputs, vendor_inputs
+from kernel_loader.extensions.flash_attention.vendor_inputs import (
+    VendorInputs,
+    aligned,
+    vendor_inputs,
+)
 from kernel_loader.extensions.refusal import Refusal, RefusalError
 
 
@@ -31,7 +40,7 @@ def load_attention() -> Callable[..., Any]:
         fix = "reinstall xformers and mslk from PyTorch's package index"
         raise RefusalError(Refusal(reason, fix, broken=True)) from error
     biases = importlib.import_module("xformers.ops.fmha.attn_bias")
-    return functools.partial(attend_unpadded, functools.partial(_attend, kernel, biases))
+    return functools.partial(attend_dense_or_packed, functools.partial(_attend, kernel, biases))
 
 
 def _attend(
@@ -55,7 +64,7 @@ def _attend(
     bias = biases.LowerTriangularFromBottomRightMask() if causal else None
     if bias is not None and reach:
         bias = bias.make_local_attention(reach)
-    blind = max(q.shape[1] - k.shape[1], 0) if causal else 0
+    blind = blind_queries(q.shape[1], k.shape[1], band(causal, window))
     out = _run(kernel, inputs, inputs.q[:, blind:], inputs.k, inputs.v, bias)
     return torch.nn.functional.pad(out, (0, 0, 0, 0, blind, 0)) if blind else out, None
 
@@ -72,9 +81,8 @@ def _attend_packed(
     pairs = list(zip(packing[0].lengths, packing[1].lengths, strict=True))
     kept_q = [min(rows, keys) if causal or not keys else rows for rows, keys in pairs]
     kept_k = [keys if rows else 0 for rows, keys in pairs]
-    if not any(kept_q):  # zeros that stay in the graph
-        nothing = q[:0].sum() + k[:0].sum() + v[:0].sum()
-        return nothing.expand(*q.shape[:2], inputs.value_dim).contiguous()
+    if not any(kept_q):
+        return inputs.finish(zeros_in_graph(q, k, v))
     if (rows_q := _last_rows(packing[0], kept_q)) is not None:
         q = q[rows_q]
     if (rows_k := _last_rows(packing[1], kept_k)) is not None:
@@ -104,8 +112,8 @@ def _run(
     group = q.shape[2] // k.shape[2]
     if not torch.is_grad_enabled():  # xformers asks the tensors alone whether to prepare backward
         q, k, v = q.detach(), k.detach(), v.detach()
-    if group > 1 and (q.requires_grad or k.requires_grad or v.requires_grad or inputs.dropout_p):
-        k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+    if q.requires_grad or k.requires_grad or v.requires_grad or inputs.dropout_p:
+        k, v = (aligned(repeat_heads(x, q.shape[2])) for x in (k, v))
     elif group > 1:  # the five-dimensional form copies nothing, but is for inference
         q = q.unflatten(2, (-1, group))
         k, v = (x.unsqueeze(3).expand(-1, -1, -1, group, -1) for x in (k, v))

@@ -93,6 +93,7 @@ def test_accepts(gpus, packages, call):
         ([H100, B200], FA3, "cuda:1", "does not run on NVIDIA B200"),
         (H100, FA3, "dropout", "flash-attn 3 does not support dropout"),
         (H100, "flash-attn-3=3.0.0b1", "tracing", "before 3.0.0"),
+        ([H100, B200], FA4, "", "one kind of GPU"),
         (MI300, FA4, "", "flash-attn 4: found AMD"),
         (A100, FA4, "backward", "backward on NVIDIA A100"),
         (RTX5090, FA4, "softcap", "softcap on NVIDIA GeForce"),

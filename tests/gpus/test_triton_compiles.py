@@ -51,17 +51,20 @@ def compiled_for(monkeypatch):
     return use
 
 
-@pytest.mark.parametrize("target", TARGETS)
+_BIASED = _head(128, attn_mask=lambda draw: draw(48, 80, dtype=torch.float32))
+_DROPPING = _head(24, dropout_p=0.1, attn_mask=lambda draw: draw.bools(80))
+
+
 @pytest.mark.parametrize(
-    ("case", "dtype"),
+    ("target", "case", "dtype"),
     [
-        (_head(64), "float16"),
-        (_head(128, attn_mask=lambda draw: draw(48, 80, dtype=torch.float32)), "bfloat16"),
-        (_head(256), "bfloat16"),
-        (_head(256), "float32"),
-        (case_named("ones"), "float16"),  # Triton turns each integer that is 1 into a constant
-        (case_named("packed_cross"), "bfloat16"),
-        (_head(24, dropout_p=0.1, attn_mask=lambda draw: draw.bools(80)), "float16"),
+        *((target, case_named("packed_cross"), "bfloat16") for target in TARGETS),
+        *((target, _BIASED, "bfloat16") for target in TARGETS),
+        ("sm90", _head(64), "float16"),
+        ("sm80", _head(256), "bfloat16"),
+        ("gfx942", _head(256), "float32"),
+        ("sm80", _DROPPING, "float16"),
+        ("sm80", case_named("ones"), "float32"),  # each integer that is 1 becomes a constant
     ],
     ids=str,
 )

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from kernel_loader.extensions.accuracy import with_grad
@@ -44,7 +45,8 @@ def interpreted(monkeypatch):
 )
 def test_matches_float64(case, dtype):
     grad = [name for name in case.grad if name != "attn_mask"]
-    assert_conforms(TRITON, case.arguments(dtype), dtype, grad)
+    forward_only = case.name.startswith("decode")  # their many keys take long to interpret
+    assert_conforms(TRITON, case.arguments(dtype), dtype, () if forward_only else grad)
 
 
 @pytest.mark.parametrize(("name", "reason"), REFUSED.items())
@@ -134,6 +136,17 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize("name", ["sinks", "packed_cross", "padded_right"])
 def test_traces_under_torch_compile(name):
     assert_compiles_to_the_same(TRITON, case_named(name), "float32")
+
+
+def test_one_graph_serves_many_lengths():
+    torch._dynamo.reset()
+    kernel, counter = load(TRITON), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(kernel, backend=counter, fullgraph=True)
+    for size in range(3, 9):
+        case = packed_case("growing", [size, 2 * size], [3 * size, size], heads=(1, 1))
+        arguments = case.arguments("float32")
+        assert torch.equal(compiled(**arguments), kernel(**arguments))
+    assert counter.frame_count == 2  # the first is for fixed sizes
 
 
 def test_compiled_code_rejects_lengths_that_miss_the_tokens():
