@@ -4,15 +4,19 @@ from torch.compiler import is_dynamo_compiling
 
 from kernel_loader._dispatch import Kernel
 from kernel_loader._loader import KernelLoader
+from kernel_loader._registry import REGISTRY
 
 
 class _Loaded:
     """Kernels as attributes: torch.compile sees one that appears mid-trace, unlike a dict's key."""
 
 
+_registered: dict[str, object] = {}  # the registry's extensions, as the loaded kernels saw them
+
+
 def kernel(op: str) -> Kernel:
-    """`KernelLoader().load(op)`, loaded at its first use and then kept."""
-    if is_dynamo_compiling() or not hasattr(_Loaded, op):
+    """`KernelLoader().load(op)`, loaded at first use and kept until an extension is registered."""
+    if is_dynamo_compiling() or not hasattr(_Loaded, op) or _registered != REGISTRY._registered:
         _load(op)
     loaded: Kernel = getattr(_Loaded, op)
     return loaded
@@ -27,6 +31,10 @@ def forget() -> None:
 
 def _load(op: str) -> None:
     """torch.compile runs this for real instead of tracing it."""
+    if _registered != REGISTRY._registered:
+        forget()
+        _registered.clear()
+        _registered.update(REGISTRY._registered)
     if not hasattr(_Loaded, op):
         setattr(_Loaded, op, KernelLoader().load(op))
 

@@ -1,0 +1,202 @@
+"""torch's scaled_dot_product_attention, served by a `flash_attention` kernel."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+from kernel_loader._dispatch import Kernel
+from kernel_loader._ops import kernel
+from kernel_loader.extensions.autocast import autocast_dtype, lowered
+
+# The function itself: users may point its public name at ours.
+TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As torch's function: `(..., H, S, D)` inputs, and causality aligned top-left.
+
+    A call that no kernel could speed up, or that is not valid, goes to torch.
+    """
+    return attend(
+        None, query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def attend(
+    attention: Kernel | None,
+    /,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The drop-in on a given kernel, or on the default one."""
+    operands = None
+    if _plain_options(attn_mask, dropout_p, is_causal, scale, enable_gqa):
+        operands = _operands(query, key, value, attn_mask, enable_gqa)
+    if operands is None:
+        return TORCH_SDPA(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    q, k, v, mask, batch = operands
+    attention = kernel("flash_attention") if attention is None else attention
+    # Callers `view` the result, so it must lie in memory as torch's does: like the query.
+    heads_inside = query.dim() == 4 and q.stride(1) < q.stride(2) and q.shape[3] == v.shape[3]
+    if not heads_inside and mask is None and _heads_fold_into_batch(q, k, v):
+        shape = q.shape
+        q, k, v = (x.view(-1, x.shape[2], 1, x.shape[3]) for x in (q, k, v))
+        out = _top_left(attention, q, k, v, None, dropout_p, is_causal, scale)
+        out = out.reshape(shape[0], shape[1], shape[2], -1)
+    else:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out = _top_left(attention, q, k, v, mask, dropout_p, is_causal, scale).transpose(1, 2)
+        out = out if heads_inside else out.contiguous()
+    return out if batch is None else out.view(*batch, *out.shape[2:])
+
+
+def _top_left(
+    attention: Kernel,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """The kernel aligns causality bottom-right, which is the same on a square."""
+    side = min(q.shape[1], k.shape[1])
+    if causal and q.shape[1] > side:  # the queries below the square see every key
+        square = attention(q[:, :side], k, v, dropout_p=dropout_p, scale=scale, causal=True)
+        rest = attention(q[:, side:], k, v, dropout_p=dropout_p, scale=scale)
+        return torch.cat([square, rest], 1)
+    if causal and k.shape[1] > side:
+        k, v = k[:, :side], v[:, :side]
+    out: Tensor = attention(q, k, v, None, None, mask, dropout_p, scale, causal)
+    return out
+
+
+def _heads_fold_into_batch(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """With one head for each batch entry, the result is `(B, H, S, D)` in memory with no copy."""
+    if type(q) is not Tensor or not q.is_cpu or q.shape[1] != k.shape[1] or q.shape[2] == 1:
+        return False
+    return q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
+
+
+def _plain_options(mask: Any, dropout_p: Any, causal: Any, scale: Any, enable_gqa: Any) -> bool:
+    if type(causal) is not bool or type(enable_gqa) is not bool or (causal and mask is not None):
+        return False
+    if not isinstance(dropout_p, (float, int)) or not 0 <= dropout_p < 1:
+        return False
+    if scale is not None and not (isinstance(scale, (float, int)) and -math.inf < scale < math.inf):
+        return False
+    return _fused_kernels_allowed() and (is_compiling() or not torch._C._is_tracing())
+
+
+def _fused_kernels_allowed() -> bool:
+    """`sdpa_kernel(SDPBackend.MATH)` is how callers ask for a second derivative."""
+    return torch._C._get_flash_sdp_enabled() or not torch._C._get_math_sdp_enabled()
+
+
+# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
+_fused_kernels_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...] | None]
+
+
+def _operands(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, gqa: bool) -> Operands | None:
+    """As `(B, H, S, D)`, and the result's leading shape unless it is `(B, H)`. None is torch's."""
+    if not (_is_dense(q) and _is_dense(k) and _is_dense(v) and (mask is None or _is_dense(mask))):
+        return None
+    dtype = q.dtype
+    if (
+        k.dtype is not dtype
+        or v.dtype is not dtype
+        or (mask is not None and mask.dtype != torch.bool)
+    ):
+        if (low := autocast_dtype(q.device.type)) is not None:
+            q, k, v = lowered(q, low), lowered(k, low), lowered(v, low)
+            mask, dtype = None if mask is None else lowered(mask, low), q.dtype
+        if k.dtype is not dtype or v.dtype is not dtype:
+            return None
+        if mask is not None and mask.dtype not in (torch.bool, dtype, torch.float32):
+            return None
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if dtype not in _DTYPES or min(len(q_shape), len(k_shape), len(v_shape)) < (3 if gqa else 2):
+        return None
+    if q_shape[-1] != k_shape[-1] or k_shape[-2] != v_shape[-2]:
+        return None
+    if q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
+        return None
+    if (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (q_shape[1] == k_shape[1] or (gqa and q_shape[1] % k_shape[1] == 0))
+    ):
+        fits = mask is None or _mask_fits(mask, (q_shape[0], q_shape[1], q_shape[2], k_shape[2]))
+        return (q, k, v, mask, None) if fits else None
+    return _broadcast(q, k, v, mask, gqa)
+
+
+def _broadcast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, gqa: bool) -> Operands | None:
+    """Any number of batch dimensions, which may broadcast, merged into one."""
+    rank = max(q.dim(), k.dim(), v.dim())
+    q, k, v = (x[(None,) * (max(rank, 4) - x.dim())] for x in (q, k, v))
+    heads = q.shape[-3] if gqa else max(q.shape[-3], k.shape[-3])
+    kv_heads = max(k.shape[-3], v.shape[-3])
+    if heads % kv_heads or not (gqa or kv_heads in (1, heads)):
+        return None
+    batch = [max(sizes) for sizes in zip(q.shape[:-3], k.shape[:-3], strict=True)]
+    pairs = ((q, heads), (k, kv_heads), (v, kv_heads))
+    if not all(_broadcasts(x.shape[:-2], (*batch, count)) for x, count in pairs):
+        return None
+    if mask is not None:
+        if not _mask_fits(mask, (*batch, heads, q.shape[-2], k.shape[-2])[-rank:]):
+            return None
+        if mask.dim() > 3:
+            shared = math.prod(mask.shape[:-3]) == 1
+            mask = (mask if shared else mask.expand(*batch, -1, -1, -1)).flatten(0, -4)
+    q, k, v = (x.expand(*batch, count, -1, -1).flatten(0, -4) for x, count in pairs)
+    return q, k, v, mask, (*batch, heads)[len(batch) + 3 - rank :]
+
+
+def _mask_fits(mask: Tensor, scores: tuple[int, ...]) -> bool:
+    return 2 <= mask.dim() <= len(scores) and _broadcasts(mask.shape, scores)
+
+
+def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    for position in range(-len(shape), 0):
+        if shape[position] != 1 and shape[position] != target[position]:
+            return False
+    return True
+
+
+def _is_dense(tensor: Any) -> bool:
+    """Other subclasses, such as torch's causal biases, have their own idea of attention."""
+    kind = type(tensor)
+    if kind is Tensor or kind is Parameter:
+        return tensor.layout is torch.strided and not tensor.is_nested
+    if kind.__name__ == "DTensor" and tensor.dim() == 4:
+        return all(p.is_replicate() or p.is_shard(0) or p.is_shard(1) for p in tensor.placements)
+    return False

@@ -1,0 +1,75 @@
+"""Sending every call of torch's scaled_dot_product_attention in a block to a kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from kernel_loader._dispatch import Kernel
+from kernel_loader._loader import KernelLoader
+from kernel_loader._sdpa.function import TORCH_SDPA, attend
+
+Function = Callable[..., Any]
+
+# torch suspends a mode for the whole of these calls, yet attention runs inside them: in a
+# backward pass, it is the recomputation of a checkpoint, which must repeat the forward pass.
+_ENCLOSING: frozenset[Function] = frozenset(
+    (
+        torch.nn.functional.multi_head_attention_forward,
+        Tensor.backward,
+        torch.autograd.backward,
+        torch.autograd.grad,
+    )
+)
+
+
+def override_sdpa(loader: KernelLoader | None = None) -> "SdpaOverride":
+    """A context in which this thread's calls of torch's function go to the drop-in.
+
+    `loader` chooses among the backends, as in `KernelLoader(disable=["*_xla"])`.
+    """
+    return SdpaOverride(attention_of(loader))
+
+
+def attention_of(loader: KernelLoader | None) -> Kernel | None:
+    if loader is not None and not isinstance(loader, KernelLoader):
+        raise TypeError(f"loader must be a KernelLoader, not {type(loader).__name__}")
+    return None if loader is None else loader.load("flash_attention")
+
+
+class SdpaOverride(TorchFunctionMode):
+    def __init__(self, attention: Kernel | None) -> None:
+        super().__init__()
+        self._attention = attention
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is TORCH_SDPA:
+            return attend(self._attention, *args, **(kwargs or {}))
+        if is_compiling():
+            if func is Tensor.unflatten:  # its call of super() cannot be traced from here
+                func = torch.unflatten
+        elif func in _ENCLOSING and all(kind is Tensor for kind in types):  # else a subclass's turn
+            with self:
+                return _without_dispatch(func)(*args, **(kwargs or {}))
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+@functools.cache
+def _without_dispatch(function: Any) -> Function:
+    """The same function, blind to the mode, which it would otherwise call again for ever."""
+    blind = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    scope = {**function.__globals__, **blind}
+    twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
