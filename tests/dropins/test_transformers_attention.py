@@ -1,0 +1,130 @@
+"""`attn_implementation="kernel_loader"` against eager attention, on tiny random models."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from kernel_loader.integrations.transformers import register  # noqa: E402
+from kernel_loader.integrations.transformers._attention import attention  # noqa: E402
+from tests.support import language_models as lm  # noqa: E402
+from tests.support.dropins import OURS, assert_near  # noqa: E402
+
+FAMILIES = ["llama", "mistral", "gemma2", "gpt_oss"]
+
+
+def built(kind, config, attn_implementation="eager"):
+    register()
+    torch.manual_seed(0)
+    return kind.from_config(config, attn_implementation=attn_implementation).eval()
+
+
+@pytest.mark.parametrize("run", lm.DECODER_RUNS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_decoders_match_eager(served, family, run):
+    lm.assert_matches_eager(lm.tiny(family), lm.DECODER_RUNS[run], served)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_autocast(served, family):
+    lm.assert_autocast_is_no_worse_than_eager(lm.tiny(family), served)
+
+
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+def test_an_encoder_gets_one_row_of_padding(served, padding):
+    sizes = dict(hidden_size=32, intermediate_size=32, num_attention_heads=4, num_hidden_layers=1)
+    config = transformers.BertConfig(vocab_size=64, initializer_range=0.3, **sizes)
+    lm.assert_matches_eager(built(transformers.AutoModel, config), lm.forward(padding), served)
+    mask = served[0].options.get("attn_mask")
+    assert mask is None if padding is None else mask.shape == (2, 1, 1, lm.LENGTH)
+
+
+@pytest.mark.parametrize("run", ["dynamic cache", "static cache", "training"])
+def test_position_bias(served, run):
+    sizes = dict(d_model=32, d_kv=8, d_ff=32, num_heads=4, num_layers=2)
+    config = transformers.T5Config(vocab_size=64, decoder_start_token_id=0, **sizes)
+    model = built(transformers.AutoModelForSeq2SeqLM, config)
+    lm.assert_matches_eager(model, lm.DECODER_RUNS[run], served)
+
+
+def test_a_sliding_window_reaches_the_kernel_without_a_mask(served):
+    lm.both_ways(lm.tiny("mistral"), lm.forward(None, torch.inference_mode), served)
+    assert all(c.options["window"] == (4, 0) and "attn_mask" not in c.options for c in served)
+
+
+def test_the_empty_tail_of_a_static_cache_never_reaches_the_kernel(served):
+    run = lm.generate(None, cache_implementation="static", max_cache_len=500)
+    lm.both_ways(lm.tiny("llama", num_hidden_layers=1), run, served)
+    assert [call.args[1].shape[1] for call in served] == list(range(lm.LENGTH, lm.LENGTH + 5))
+
+
+@torch.inference_mode()
+def test_a_mask_that_is_changed_in_place_is_read_again(served):
+    model = lm.tiny("mistral")
+    model.set_attn_implementation("kernel_loader")
+    embeddings, q = torch.zeros(1, 9, 32), torch.randn(1, 2, 9, 8)
+    make = transformers.masking_utils.create_sliding_window_causal_mask
+    mask = make(model.config, embeddings, None, None)
+    mask[..., 0] = True
+    want = torch.nn.functional.scaled_dot_product_attention(q, q, q, mask)
+    assert_near(attention(model, q, q, q, mask)[0].transpose(1, 2), want)
+
+
+def test_dropout_is_applied_in_training(served):
+    model = lm.tiny("llama", attention_dropout=0.25).train()
+    model.set_attn_implementation("kernel_loader")
+    model(**lm.batch())
+    assert [(call.extension, call.options["dropout_p"]) for call in served] == [(OURS, 0.25)] * 2
+
+
+def test_compiles_whole():
+    model = lm.tiny("mistral", num_hidden_layers=1)
+    (want,) = lm.forward("left")(model)
+    model.set_attn_implementation("kernel_loader")
+    (got,) = lm.forward("left")(torch.compile(model, fullgraph=True, backend="eager"))
+    assert_near(got, want)
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_a_model_with_its_own_attention_stays_right_and_says_so(registry, padding):
+    from kernel_loader.integrations.transformers import _families
+
+    _families._takes_sdpa_masks.cache_clear()
+    sizes = dict(vocab_size=64, hidden_size=32, n_head=4, n_layer=1, initializer_range=0.3)
+    ours, eager = (
+        built(transformers.AutoModelForCausalLM, transformers.BloomConfig(**sizes), name)
+        for name in ("kernel_loader", "eager")
+    )
+    with pytest.warns(UserWarning, match="BloomConfig compute attention themselves"):
+        (got,) = lm.forward(padding)(ours)
+    assert torch.equal(got, lm.forward(padding)(eager)[0])
+
+
+def test_a_model_that_has_no_sdpa_gets_eager_masks(served):
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "ffn_dim")
+    }
+    config = transformers.PegasusXConfig(
+        vocab_size=64, d_model=32, block_size=4, num_global_tokens=2, init_std=0.3, **sizes
+    )
+    model = built(transformers.AutoModelForSeq2SeqLM, config)
+    lm.assert_matches_eager(model, lm.training_step, served)
+
+
+def test_asking_for_weights_warns(registry):
+    q = torch.randn(1, 2, 3, 8)
+    with pytest.warns(UserWarning, match="output_attentions"):
+        assert attention(torch.nn.Identity(), q, q, q, None, output_attentions=True)[1] is None
+
+
+@pytest.mark.parametrize("name", ["sinks", "block_indices"])
+def test_an_option_that_cannot_be_honoured_raises(name):
+    q = torch.randn(1, 2, 3, 8)
+    with pytest.raises(ValueError, match=f"passes {name}"):
+        attention(torch.nn.Identity(), q, q, q, None, **{name: q})
+
+
+def test_queries_that_a_batch_shares():
+    q, k = torch.randn(1, 2, 3, 8), torch.randn(4, 2, 5, 8)
+    got, _ = attention(torch.nn.Identity(), q, k, k, None, is_causal=False)
+    assert_near(got.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, k))
