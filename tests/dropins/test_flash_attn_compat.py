@@ -1,0 +1,194 @@
+"""The functions of flash-attn, against attention in float64."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernel_loader.compat import flash_attn as fa
+from kernel_loader.compat.flash_attn.bert_padding import pad_input, unpad_input
+from tests.support.dropins import OURS, assert_near, assert_same_gradients, exact_attention
+
+SLOPES = torch.tensor([0.5, 0.25, 0.1, 0.05])
+OPTIONS = [
+    {},
+    {"causal": True},
+    {"window_size": (2, 1), "softmax_scale": 0.5},
+    {"causal": True, "window_size": (3, 5), "softcap": 1.5},
+    {"alibi_slopes": SLOPES},
+]
+_NAMES = {"window_size": "window", "softmax_scale": "scale", "alibi_slopes": "slopes"}
+
+
+def exact(queries, keys, values, options):
+    """Each sequence's `(out, lse)`, regrouped as all outputs and all lses."""
+    renamed = {_NAMES.get(name, name): value for name, value in options.items()}
+    sequences = zip(queries, keys, values, strict=True)
+    return zip(*(exact_attention(*sequence, **renamed) for sequence in sequences), strict=True)
+
+
+def totals(lengths):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("keys", [3, 9])
+def test_whole_sequences(served, options, keys):
+    q = torch.randn(2, 5, 4, 8, requires_grad=True)
+    kv = torch.randn(2, keys, 2, 2, 8, requires_grad=True)
+    outs, lses = exact(q, *kv.unbind(2), options)
+    got, lse, _ = fa.flash_attn_kvpacked_func(q, kv, return_attn_probs=True, **options)
+    assert served.names == {OURS}
+    assert_near(got, torch.stack(outs))
+    torch.testing.assert_close(lse, torch.stack(lses).float())
+    assert_same_gradients(got, torch.stack(outs), (q, kv))
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_packed_sequences(served, options):
+    queries, keys = [3, 0, 6], [7, 2, 4]
+    q = torch.randn(9, 4, 8, requires_grad=True)
+    kv = torch.randn(13, 2, 2, 8, requires_grad=True)
+    outs, _ = exact(q.split(queries), kv[:, 0].split(keys), kv[:, 1].split(keys), options)
+    got = fa.flash_attn_varlen_kvpacked_func(q, kv, totals(queries), totals(keys), 6, 7, **options)
+    assert served.names == {OURS}
+    assert_near(got, torch.cat(outs))
+    assert_same_gradients(got, torch.cat(outs), (q, kv))
+
+
+def test_stacked_inputs_and_padding_helpers():
+    qkv = torch.randn(2, 6, 3, 4, 8)
+    real = torch.tensor([[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 0]])
+    tokens, indices, cu_seqlens, longest, used = unpad_input(qkv, real)
+    assert (cu_seqlens.tolist(), longest, used.tolist()) == ([0, 6, 9], 6, [6, 3])
+    out = fa.flash_attn_varlen_qkvpacked_func(tokens, cu_seqlens, longest, 0.0, None, True)
+    out = pad_input(out, indices, 2, 6)
+    assert_near(out[1, 2:5], exact_attention(*qkv[1, 2:5].unbind(1), causal=True)[0])
+    assert_near(out[0], fa.flash_attn_qkvpacked_func(qkv, causal=True, deterministic=True)[0])
+    assert not out[real == 0].any()
+
+
+def test_packed_queries_over_pages():
+    q, cache = torch.randn(5, 4, 8), torch.randn(4, 3, 2, 8)
+    table, lengths = torch.tensor([[2, 0], [3, -1]], dtype=torch.int32), [5, 3]
+    keys = [torch.cat([cache[2], cache[0]])[:5], cache[3]]
+    outs, _ = exact(q.split([4, 1]), keys, keys, {"causal": True})
+    sizes = (totals([4, 1]), totals(lengths), 4, 5)
+    got = fa.flash_attn_varlen_func(q, cache, cache, *sizes, causal=True, block_table=table)
+    assert_near(got, torch.cat(outs))
+
+
+def rotated(x, positions, angles, interleaved):
+    """Pairs of the first four features, turned as complex numbers."""
+    real, imaginary = ([0, 2], [1, 3]) if interleaved else ([0, 1], [2, 3])
+    turned = torch.complex(x[..., real], x[..., imaginary]) * (1j * angles[positions, None]).exp()
+    x = x.clone()
+    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    return x
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    layout=st.sampled_from(["rows", "chosen rows", "pages"]),
+    starts=st.lists(st.integers(0, 9), min_size=2, max_size=2),
+    queries=st.integers(1, 3),
+    append=st.booleans(),
+    leftpad=st.booleans(),
+    interleaved=st.sampled_from([None, True, False]),
+    options=st.sampled_from(OPTIONS),
+    with_lse=st.booleans(),
+)
+def test_caches(layout, starts, queries, append, leftpad, interleaved, options, with_lse):
+    torch.manual_seed(0)
+    where = {
+        "rows": {},
+        "chosen rows": {"cache_batch_idx": torch.tensor([2, 0], dtype=torch.int32)},
+        "pages": {"block_table": torch.tensor([[7, 1, 4], [0, 8, 2]], dtype=torch.int32)},
+    }[layout]
+    blocks = next(iter(where.values()), torch.arange(2)).view(2, -1)
+    caches = torch.full((2, 9, 4, 2, 8) if layout == "pages" else (2, 3, 12, 2, 8), torch.nan)
+    firsts = [start // 2 if leftpad else 0 for start in starts]
+    logical = torch.full((2, 2, 12, 2, 8), torch.nan)  # k or v, sequence, position
+    for row, (first, start) in enumerate(zip(firsts, starts, strict=True)):
+        logical[:, row, first:start] = torch.randn(2, start - first, 2, 8)
+    caches[:, blocks] = logical.unflatten(2, (blocks.shape[1], -1))
+
+    q, new, angles = (
+        torch.randn(2, queries, 4, 8),
+        torch.randn(2, 2, queries, 2, 8),
+        torch.randn(12, 2),
+    )
+    given = dict(where, cache_seqlens=torch.tensor(starts, dtype=torch.int32))
+    if leftpad:
+        given["cache_leftpad"] = torch.tensor(firsts, dtype=torch.int32)
+    if append:
+        given.update(k=new[0], v=new[1])
+        if interleaved is not None:
+            given.update(rotary_cos=angles.cos(), rotary_sin=angles.sin())
+            given.update(rotary_interleaved=interleaved)
+    got = fa.flash_attn_with_kvcache(q, *caches, **given, **options, return_softmax_lse=with_lse)
+
+    for row, (first, start) in enumerate(zip(firsts, starts, strict=True)):
+        end, own_q = start + queries * append, q[row]
+        logical[:, row, start:end] = new[:, row, : end - start]
+        if "rotary_cos" in given:
+            positions = torch.arange(start, end)
+            logical[0, row, start:end] = rotated(new[0, row], positions, angles, interleaved)
+            ordered = "causal" in options or "window_size" in options
+            own_q = rotated(own_q, positions if ordered else positions[:1], angles, interleaved)
+        (want,), (lse,) = exact([own_q], *logical[:, row, None, first:end], options)
+        assert_near((got[0] if with_lse else got)[row], want)
+        if with_lse:
+            torch.testing.assert_close(got[1][row], lse.float())
+    torch.testing.assert_close(caches[:, blocks].flatten(2, 3), logical, equal_nan=True)
+    assert caches.isfinite().sum() == logical.isfinite().sum()
+
+
+def test_decoding_uses_our_kernels(served):
+    q, cache = torch.randn(2, 1, 4, 8), torch.randn(2, 6, 2, 8)
+    whole = fa.flash_attn_with_kvcache(q, cache, cache)
+    paged = fa.flash_attn_with_kvcache(q, cache, cache, block_table=torch.tensor([[0], [1]]))
+    assert [call.extension for call in served] == [OURS, "paged_attention_cpu"]
+    assert_near(whole, torch.stack(next(exact(q, cache, cache, {}))))
+    assert_near(paged, whole)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cache_seqlens": 6}, "room for 6"),
+        ({"cache_seqlens": None}, "cache_seqlens is needed"),
+        ({"cache_seqlens": torch.tensor([1, -1])}, "cache_seqlens has a negative"),
+        ({"cache_batch_idx": torch.tensor([0, 2])}, "cache_batch_idx has an index outside"),
+        ({"block_table": torch.tensor([[0], [-1]])}, "block_table has an index outside"),
+        ({"cache_leftpad": torch.tensor([0, 3])}, "cache_leftpad"),
+        ({"v": None}, "k and v must be given together"),
+        ({"v": torch.ones(2, 1, 2, 8).half()}, "v has dtype float16"),
+        ({"alibi_slopes": torch.ones(3)}, "alibi_slopes"),
+        ({"rotary_cos": torch.ones(2, 2), "rotary_sin": torch.ones(2, 2)}, "at least 3 positions"),
+        ({"rotary_cos": torch.ones(8, 2)}, "rotary_sin"),
+    ],
+)
+def test_a_refused_call_leaves_the_cache_alone(changes, message):
+    cache, new = torch.zeros(2, 6, 2, 8), torch.ones(2, 1, 2, 8)
+    with pytest.raises((ValueError, TypeError), match=message):
+        fa.flash_attn_with_kvcache(
+            new, cache, cache, **{"k": new, "v": new, "cache_seqlens": 2, **changes}
+        )
+    assert not cache.any()
+
+
+def test_what_cannot_be_honoured_raises():
+    q = torch.randn(1, 4, 2, 8)
+    with pytest.raises(ValueError, match="return_attn_probs"):
+        fa.flash_attn_func(q, q, q, dropout_p=0.1, return_attn_probs=True)
+    with pytest.raises(ValueError, match="deterministic"):
+        fa.flash_attn_func(*[q.to("meta").requires_grad_()] * 3, deterministic=True)
+    with pytest.raises(ValueError, match="max_seqlen_q"):
+        fa.flash_attn_varlen_func(q[0], q[0], q[0], totals([4]), totals([4]), 3, 4)
+    with pytest.raises(ValueError, match="covers 3 tokens"):
+        fa.flash_attn_varlen_func(q[0], q[0], q[0], totals([3]), totals([4]), 4, 4)
+    with pytest.raises(ValueError, match=r"qkv has shape .* needs \(B, S, 3, H, D\)"):
+        fa.flash_attn_qkvpacked_func(q)
