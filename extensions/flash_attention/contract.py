@@ -190,9 +190,16 @@ def _add_sequences(
     return batch, queries, keys, heads, dim, value_dim
 
 
+def _run_sharded(*args: Any, **options: Any) -> Any:
+    from kernel_loader.extensions.flash_attention.sharded import run_sharded  # a slow import
+
+    return run_sharded(*args, **options)
+
+
 CONTRACT = Contract(
     "flash_attention",
     bind,
     aliases={"attn_mask": "origin_attn_mask"},
     reference_cost="its memory grows with the square of the length",
+    run_sharded=_run_sharded,
 )
