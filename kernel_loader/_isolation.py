@@ -27,6 +27,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         torch.enable_grad(),
         without_autocast("cpu"),
         without_autocast(device.type),
+        _with_math_attention(),
         _keeping_random_state(device),
     ):
         yield
@@ -58,6 +59,17 @@ def _without_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+
+
+@contextlib.contextmanager
+def _with_math_attention() -> Iterator[None]:
+    """The caller may have limited torch to a kernel that suits its own call, but not ours."""
+    enabled = torch.backends.cuda.math_sdp_enabled()
+    torch.backends.cuda.enable_math_sdp(True)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_math_sdp(enabled)
 
 
 @contextlib.contextmanager

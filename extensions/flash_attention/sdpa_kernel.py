@@ -86,6 +86,8 @@ def choice(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **arguments: An
         return "on MPS, torch's memory may grow with the square of the length"
     if device not in ("cpu", "cuda", "xpu"):
         return f"torch does not say which kernel it runs on {device}"
+    if device != "cpu" and not this_machine().device_count(device):
+        return f"torch cannot say which kernel it would run: this machine has no {device} device"
     try:
         chosen = SDPBackend(torch._fused_sdp_choice(q, k, v, mask, **arguments))
     except RuntimeError as error:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -134,6 +135,13 @@ def test_the_random_state_is_left_alone(load):
     before = torch.get_rng_state()
     assert attention.select(Q, K, V) == NAME
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_callers_choice_of_torch_kernel_does_not_fail_it(load):
+    attention = load(KernelLoader().load("flash_attention_sdpa"), strict=True)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert attention.select(Q, K, V) == NAME
+        assert not torch.backends.cuda.math_sdp_enabled()
 
 
 def test_running_out_of_memory_is_not_held_against_it(load):
