@@ -23,7 +23,7 @@ from kernel_loader.extensions.flash_attention.adapting import (
 )
 from kernel_loader.extensions.flash_attention.dense import Geometry, attend_padded
 from kernel_loader.extensions.flash_attention.options import Window
-from kernel_loader.extensions.flash_attention.unpad import Packing, attend_unpadded
+from kernel_loader.extensions.flash_attention.unpad import Packing, attend_dense_or_packed
 from kernel_loader.extensions.torch_op import is_plain_eager
 
 _FULL_MASK, _CAUSAL_FROM_BOTTOM_RIGHT, _BAND = 1, 3, 4  # values of sparse_mode
@@ -49,7 +49,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     if "attn_mask" in options or "alibi_slopes" in options:
         return attend_padded(_attend_masked, q, k, v, **options)
     if "seq_len_info_q" in options:
-        return attend_unpadded(_attend_packed, q, k, v, **options)
+        return attend_dense_or_packed(_attend_packed, q, k, v, **options)
     return attend_trimmed(_attend_band, q, k, v, **options)
 
 

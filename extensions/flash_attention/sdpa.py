@@ -24,7 +24,7 @@ from kernel_loader.extensions.flash_attention.adapting import (
 from kernel_loader.extensions.flash_attention.dense import Geometry, attend_padded
 from kernel_loader.extensions.flash_attention.options import Window
 from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
-from kernel_loader.extensions.flash_attention.unpad import Packing, attend_unpadded
+from kernel_loader.extensions.flash_attention.unpad import Packing, attend_dense_or_packed
 
 _BLOCK = 1024  # queries that share one mask
 _CPU_WINDOW_BLOCK = 256  # smaller, because a block computes its whole rectangle
@@ -69,7 +69,7 @@ def _attend(
     if "attn_mask" not in options and _may_split(q):
         longest = (seq_len_info_q.max_seqlen, seq_len_info_kv.max_seqlen)
         if min(longest) > 0 and max(longest) > (_SHORT_ON_CPU if q.is_cpu else _SHORT_ELSEWHERE):
-            return attend_unpadded(_attend_each, q, k, v, **options)
+            return attend_dense_or_packed(_attend_each, q, k, v, **options)
     return attend_padded(_attend_masked, q, k, v, **options)
 
 
