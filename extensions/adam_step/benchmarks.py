@@ -11,9 +11,9 @@ _NAMES = ("lr", "betas", "eps", "weight_decay")
 BENCHMARKS = (
     Benchmark(
         model_case(
-            "AdamW, 30 M parameters",
+            "adamw_30M",
             STATES,
-            step=10,
+            step=1,
             lr=1e-3,
             betas=(0.9, 0.999),
             eps=1e-8,

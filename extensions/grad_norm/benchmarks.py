@@ -8,7 +8,7 @@ from kernel_loader.extensions.optimizer_step.samples import MODEL_SHAPES
 BENCHMARKS = (
     Benchmark(
         Case(
-            "30 M gradients",
+            "30M",
             lambda draw: dict(grads=[draw(*shape) for shape in MODEL_SHAPES]),
             dtypes=("float32", "bfloat16"),
         ),

@@ -100,9 +100,8 @@ def torch_optimizer(kind: Callable[..., Any], *names: str, **fixed: Any) -> Call
     """A rival: the `step` of a torch optimizer, given the case's settings of these names."""
 
     def prepare(params: list[Tensor], grads: list[Tensor], **case: Any) -> Any:
-        copies = [param.clone() for param in params]
-        for copy, grad in zip(copies, grads, strict=True):
-            copy.grad = grad
-        return kind(copies, **{name: case[name] for name in names}, **fixed).step
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        return kind(params, **{name: case[name] for name in names}, **fixed).step
 
     return prepare

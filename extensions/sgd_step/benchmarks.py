@@ -8,7 +8,7 @@ from kernel_loader.extensions.sgd_step.cases import STATES
 
 BENCHMARKS = (
     Benchmark(
-        model_case("SGD with momentum, 30 M parameters", STATES, lr=1e-3, momentum=0.9),
+        model_case("momentum_30M", STATES, lr=1e-3, momentum=0.9),
         {
             "eager": torch_optimizer(torch.optim.SGD, "lr", "momentum"),
             "fused": torch_optimizer(torch.optim.SGD, "lr", "momentum", fused=True),
