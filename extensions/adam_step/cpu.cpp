@@ -21,19 +21,20 @@ static void update(const Args& a, const Table& table, const Piece piece) {
   const float grad_factor = a.grad_factor, decay = a.coupled_decay;
   const float kept = 1 - a.lr * a.decoupled_decay, rate = -a.lr / a.moments.correction1;
   const bool coupled = decay != 0;
-  for_each_vec(piece.count, [&](int64_t i, int lanes) KL_INLINE_LAMBDA {
-    const Vec weight = weights.get(i, lanes);
-    Vec grad = grads.get(i, lanes) * grad_factor;
-    if (coupled) grad = fma(weight, splat(decay), grad);
-    const Vec mean = moments.mean(means.get(i, lanes), grad);
-    Vec square = moments.square(squares.get(i, lanes), grad);
-    means.set(i, lanes, mean);
-    squares.set(i, lanes, square);
+  for_each_pair(piece.count, [&](int64_t i, int count) KL_INLINE_LAMBDA {
+    const Pair weight = weights.get(i, count);
+    Pair grad = grads.get(i, count) * grad_factor;
+    if (coupled) grad = fma(weight, both(decay), grad);
+    const Pair mean = moments.mean(means.get(i, count), grad);
+    Pair square = moments.square(squares.get(i, count), grad);
+    means.set(i, count, mean);
+    squares.set(i, count, square);
     if (peaks) {
-      square = max(peaks.get(i, lanes), square);
-      peaks.set(i, lanes, square);
+      const Pair peak = peaks.get(i, count);
+      square = {max(peak.a, square.a), max(peak.b, square.b)};
+      peaks.set(i, count, square);
     }
-    weights.set(i, lanes, fma(moments.direction(mean, square), splat(rate), weight * kept));
+    weights.set(i, count, fma(moments.direction(mean, square), both(rate), weight * kept));
   });
 }
 

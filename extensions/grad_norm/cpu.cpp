@@ -1,5 +1,4 @@
 // The Euclidean norm of many tensors.
-#include "optimizer_step/sums.h"
 #include "optimizer_step/table.h"
 
 namespace kl::KL_ISA {
@@ -19,11 +18,11 @@ static Error run(const Args& a) {
   double* squares = buffer.get<double>();
   const Error error = table.for_each_piece(a.runtime, [&](const Piece& piece, auto type) {
     const Elements<decltype(type)> grads(table, 0, piece);
-    auto add = [&](int64_t i, int lanes, Vec* sums) KL_INLINE_LAMBDA {
-      const Vec grad = grads.get(i, lanes);
-      sums[0] = fma(grad, grad, sums[0]);
+    auto add = [&](int64_t i, int count, Pair& total, Pair&) KL_INLINE_LAMBDA {
+      const Pair grad = grads.get(i, count);
+      total = fma(grad, grad, total);
     };
-    sum_in_blocks<1>(piece.count, squares + piece.number, add);
+    squares[piece.number] = sum_pairs(piece.count, add).first;
   });
   if (error) return error;
   double total = 0;

@@ -1,7 +1,6 @@
 // LAMB: Adam's move, scaled for each tensor by the ratio of the weights' norm to the move's.
 // The first pass only measures. The second computes the move again, so that it is never stored.
 #include "optimizer_step/step.h"
-#include "optimizer_step/sums.h"
 
 namespace kl::KL_ISA {
 
@@ -29,35 +28,35 @@ class Mover {
         unbias_(1 / a.moments.correction1) {}
 
   // The squared norms of the weights and of the move.
-  KL_INLINE void measure(double* norms) const {
-    sum_in_blocks<2>(count_, norms, [&](int64_t i, int lanes, Vec* sums) KL_INLINE_LAMBDA {
-      const Next next = at(i, lanes);
-      const Vec move = lane_numbers() < lanes ? next.move : Vec{};  // 0 / 0 there, if eps is 0
-      sums[0] = fma(next.weight, next.weight, sums[0]);
-      sums[1] = fma(move, move, sums[1]);
+  KL_INLINE Sums measure() const {
+    return sum_pairs(count_, [&](int64_t i, int count, Pair& size, Pair& length) KL_INLINE_LAMBDA {
+      const Next next = at(i, count);
+      const Pair move = keep_first<T>(next.move, count);  // the rest is 0 / 0, if eps is 0
+      size = fma(next.weight, next.weight, size);
+      length = fma(move, move, length);
     });
   }
 
   KL_INLINE void apply(float rate) const {
-    for_each_vec(count_, [&](int64_t i, int lanes) KL_INLINE_LAMBDA {
-      const Next next = at(i, lanes);
-      means_.set(i, lanes, next.mean);
-      squares_.set(i, lanes, next.square);
-      weights_.set(i, lanes, fma(next.move, splat(rate), next.weight));
+    for_each_pair(count_, [&](int64_t i, int count) KL_INLINE_LAMBDA {
+      const Next next = at(i, count);
+      means_.set(i, count, next.mean);
+      squares_.set(i, count, next.square);
+      weights_.set(i, count, fma(next.move, both(rate), next.weight));
     });
   }
 
  private:
   struct Next {
-    Vec weight, mean, square, move;
+    Pair weight, mean, square, move;
   };
 
-  KL_INLINE Next at(int64_t i, int lanes) const {
-    const Vec weight = weights_.get(i, lanes), grad = grads_.get(i, lanes) * grad_factor_;
-    const Vec mean = moments_.mean(means_.get(i, lanes), grad);
-    const Vec square = moments_.square(squares_.get(i, lanes), grad);
-    const Vec direction = moments_.direction(mean, square);
-    return {weight, mean, square, fma(direction, splat(unbias_), weight * decay_)};
+  KL_INLINE Next at(int64_t i, int count) const {
+    const Pair weight = weights_.get(i, count), grad = grads_.get(i, count) * grad_factor_;
+    const Pair mean = moments_.mean(means_.get(i, count), grad);
+    const Pair square = moments_.square(squares_.get(i, count), grad);
+    const Pair direction = moments_.direction(mean, square);
+    return {weight, mean, square, fma(direction, both(unbias_), weight * decay_)};
   }
 
   const Weights<T> weights_;
@@ -70,18 +69,19 @@ class Mover {
 static Error run(const Args& a) {
   Table table(a.table);
   if (const Error error = table.open(kRoles, 1 << kMasters)) return error;
-  const Buffer buffer((2 * table.pieces() + table.tensors()) * sizeof(double));
+  const Buffer buffer(table.pieces() * sizeof(Sums) + table.tensors() * sizeof(double));
   KL_REQUIRE(buffer, kOutOfMemory);
-  double *norms = buffer.get<double>(), *trust = norms + 2 * table.pieces();
+  Sums* norms = buffer.get<Sums>();
+  double* trust = reinterpret_cast<double*>(norms + table.pieces());
   const Error error = table.for_each_piece(a.runtime, [&](const Piece& piece, auto type) {
-    Mover<decltype(type)>(a, table, piece).measure(norms + 2 * piece.number);
+    norms[piece.number] = Mover<decltype(type)>(a, table, piece).measure();
   });
   if (error) return error;
   for (int64_t t = 0; t < table.tensors(); ++t) {
     double weights = 0, move = 0;
     for (int64_t p = table.first_piece(t); p < table.first_piece(t + 1); ++p) {
-      weights += norms[2 * p];
-      move += norms[2 * p + 1];
+      weights += norms[p].first;
+      move += norms[p].second;
     }
     trust[t] = weights == 0 || move == 0 ? 1 : __builtin_sqrt(weights / move);
   }

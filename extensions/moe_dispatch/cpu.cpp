@@ -48,8 +48,18 @@ static Error route(const Routing& a) {
   return nullptr;
 }
 
+// `route` gives each row one token, so going by token is safe, and reads each of them once.
 static Error copy_to_rows(const Transfer& a) {
-  return spread(a, [](int64_t, int64_t, int64_t, auto) {});
+  if (const Error error = a.check()) return error;
+  const int64_t bytes = a.width() * a.rows.item_bytes();
+  if (a.tokens.stride[1] != 1 || !bytes) return spread(a, [](int64_t, int64_t, int64_t, auto) {});
+  prefer_huge_pages(a.rows);
+  return parallel_rows(a.runtime, a.tokens.size[0], a.choices() * a.width(), [&](int64_t token) {
+    for (int64_t choice = 0; choice < a.choices(); ++choice) {
+      const int64_t row = a.positions.index(token, choice);
+      if (row >= 0) memcpy(a.rows.data + row * bytes, a.tokens.at(token), bytes);
+    }
+  });
 }
 
 KL_EXPORT(moe_route, Routing, route)

@@ -14,16 +14,17 @@ class Weights {
   Weights(const Table& table, const Piece& piece)
       : params_(table, kParams, piece), masters_(table, kMasters, piece) {}
 
-  KL_INLINE Vec get(int64_t i, int lanes) const {
-    const Vec param = params_.get(i, lanes);
+  KL_INLINE Pair get(int64_t i, int count) const {
+    const Pair param = params_.get(i, count);
     if (!has_masters()) return param;
     // A weight that was changed since the last step overrules its master.
-    const Vec master = masters_.get(i, lanes);
-    return params_.rounded(master) == param ? master : param;
+    const Pair master = masters_.get(i, count);
+    return {params_.rounded(master.a) == param.a ? master.a : param.a,
+            params_.rounded(master.b) == param.b ? master.b : param.b};
   }
-  KL_INLINE void set(int64_t i, int lanes, Vec x) const {
-    params_.set(i, lanes, x);
-    if (has_masters()) masters_.set(i, lanes, x);
+  KL_INLINE void set(int64_t i, int count, Pair x) const {
+    params_.set(i, count, x);
+    if (has_masters()) masters_.set(i, count, x);
   }
 
  private:
@@ -48,11 +49,12 @@ class Moments {
         eps_(s.eps),
         inverse_root_(1 / __builtin_sqrt(s.correction2)) {}
 
-  KL_INLINE Vec mean(Vec old, Vec grad) const { return fma(grad, splat(rest1_), old * beta1_); }
-  KL_INLINE Vec square(Vec old, Vec grad) const { return fma(grad * rest2_, grad, old * beta2_); }
+  KL_INLINE Pair mean(Pair old, Pair grad) const { return fma(grad, both(rest1_), old * beta1_); }
+  KL_INLINE Pair square(Pair old, Pair grad) const { return fma(grad * rest2_, grad, old * beta2_); }
   // Still to be divided by correction1.
-  KL_INLINE Vec direction(Vec mean, Vec square) const {
-    return mean / fma(sqrt(square), splat(inverse_root_), splat(eps_));
+  KL_INLINE Pair direction(Pair mean, Pair square) const {
+    const Pair root = fma({sqrt(square.a), sqrt(square.b)}, both(inverse_root_), both(eps_));
+    return {mean.a / root.a, mean.b / root.b};
   }
 
  private:

@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "csrc/simd/vec.h"
 #include "csrc/threading.h"
+#include "rowwise/pair.h"
 
 namespace kl::KL_ISA {
 
@@ -93,7 +93,7 @@ Error Table::for_each_piece(const Runtime& runtime, Body body) const {
   return has_one_dtype() ? with_float_type(dtype(0), run) : run(Mixed{});
 }
 
-// One role's elements in one piece.
+// One role's elements in one piece, as pairs in the order of T.
 template <class T>
 class Elements {
  public:
@@ -103,11 +103,25 @@ class Elements {
   }
   explicit operator bool() const { return data_; }
 
-  KL_INLINE Vec get(int64_t i, int lanes) const {
-    return typed([&](auto* data) KL_INLINE_LAMBDA { return load(data + i, lanes); });
+  KL_INLINE Pair get(int64_t i, int count) const {
+    return typed([&](auto* data) KL_INLINE_LAMBDA {
+      prefetch_pair(data + i + kAhead / sizeof *data);
+      if constexpr (kMixed) {
+        return Pair{load(data + i, lower(count)), load(data + i + kLanes, upper(count))};
+      } else {
+        return load_pair(data + i, count);
+      }
+    });
   }
-  KL_INLINE void set(int64_t i, int lanes, Vec x) const {
-    typed([&](auto* data) KL_INLINE_LAMBDA { store(data + i, x, lanes); });
+  KL_INLINE void set(int64_t i, int count, Pair x) const {
+    typed([&](auto* data) KL_INLINE_LAMBDA {
+      if constexpr (kMixed) {
+        store(data + i, x.a, lower(count));
+        store(data + i + kLanes, x.b, upper(count));
+      } else {
+        store_pair<Ties::kEven>(data + i, x, count);
+      }
+    });
   }
   // What `get` would return after `set`.
   KL_INLINE Vec rounded(Vec x) const {
@@ -116,9 +130,15 @@ class Elements {
   }
 
  private:
+  static constexpr bool kMixed = std::is_same_v<T, Mixed>;
+  static constexpr int64_t kAhead = 256;  // bytes to prefetch by; more was slower
+
+  static constexpr int lower(int count) { return lesser(count, kLanes); }
+  static constexpr int upper(int count) { return greater(count - kLanes, 0); }
+
   template <class Body>
   KL_INLINE auto typed(Body body) const {
-    if constexpr (std::is_same_v<T, Mixed>) {
+    if constexpr (kMixed) {
       return with_float_type(dtype_, [&](auto type) KL_INLINE_LAMBDA {
         return body(reinterpret_cast<decltype(type)*>(data_));
       });

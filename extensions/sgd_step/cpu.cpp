@@ -18,16 +18,16 @@ static void update(const Args& a, const Table& table, const Piece piece) {
   const float grad_factor = a.grad_factor, rate = -a.lr, decay = a.weight_decay;
   const float momentum = a.momentum, undamped = 1 - a.dampening;
   const bool decays = decay != 0, nesterov = a.nesterov != 0;
-  for_each_vec(piece.count, [&](int64_t i, int lanes) KL_INLINE_LAMBDA {
-    const Vec weight = weights.get(i, lanes);
-    Vec grad = grads.get(i, lanes) * grad_factor;
-    if (decays) grad = fma(weight, splat(decay), grad);
+  for_each_pair(piece.count, [&](int64_t i, int count) KL_INLINE_LAMBDA {
+    const Pair weight = weights.get(i, count);
+    Pair grad = grads.get(i, count) * grad_factor;
+    if (decays) grad = fma(weight, both(decay), grad);
     if (buffers) {
-      const Vec velocity = fma(buffers.get(i, lanes), splat(momentum), grad * undamped);
-      buffers.set(i, lanes, velocity);
-      grad = nesterov ? fma(velocity, splat(momentum), grad) : velocity;
+      const Pair velocity = fma(buffers.get(i, count), both(momentum), grad * undamped);
+      buffers.set(i, count, velocity);
+      grad = nesterov ? fma(velocity, both(momentum), grad) : velocity;
     }
-    weights.set(i, lanes, fma(grad, splat(rate), weight));
+    weights.set(i, count, fma(grad, both(rate), weight));
   });
 }
 

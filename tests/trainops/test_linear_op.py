@@ -1,0 +1,108 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from kernel_loader import KernelLoader, NoKernelError
+from kernel_loader.extensions.case import KERNEL_DTYPES
+from kernel_loader.extensions.linear import host, products
+from kernel_loader.extensions.linear.cases import GRAD, layer
+from kernel_loader.op_builder.isa import architecture
+from tests.support.conformance import assert_conforms
+
+needs_onednn = pytest.mark.skipif(
+    architecture() != "x86_64" or host.onednn_problem() is not None, reason="no oneDNN for this CPU"
+)
+AMD_AVX512 = host.Host(slow_float32=True, slow_halves=("float16",))
+AVX2 = host.Host(slow_float32=False, slow_halves=("bfloat16", "float16"))
+INTEL_AMX = host.Host(slow_float32=False, slow_halves=())
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("cpu", "dtype", "rows", "expected"),
+    [
+        (AMD_AVX512, torch.float32, 256, "onednn"),
+        (AMD_AVX512, torch.float32, 1, "reference"),
+        (AMD_AVX512, torch.bfloat16, 256, "reference"),
+        (AMD_AVX512, torch.float64, 256, "reference"),
+        (AVX2, torch.float32, 256, "reference"),
+        (AVX2, torch.bfloat16, 16, "onednn"),
+        (AVX2, torch.bfloat16, 1, "reference"),
+        (INTEL_AMX, torch.float32, 256, "reference"),
+        (INTEL_AMX, torch.float16, 256, "reference"),
+    ],
+)
+def test_onednn_serves_only_where_it_wins(cpu, dtype, rows, expected, monkeypatch):
+    monkeypatch.setattr(host, "this_host", lambda: cpu)
+    x, weight = torch.empty(rows, 512, dtype=dtype), torch.empty(512, 512, dtype=dtype)
+    assert KernelLoader(strict=True).load("linear").select(x, weight) == f"linear_{expected}"
+
+
+@needs_onednn
+def test_another_entry_point_falls_back(monkeypatch):
+    monkeypatch.setattr(host, "this_host", lambda: AMD_AVX512)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", torch.ops.aten.linear)
+    x = torch.empty(256, 256)
+    assert KernelLoader(strict=True).load("linear").select(x, x) == "linear_reference"
+    with pytest.raises(NoKernelError, match=r"has no mkldnn\._linear_pointwise"):
+        KernelLoader().load("linear_onednn")
+
+
+@needs_onednn
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    rows=st.lists(st.integers(0, 9), max_size=3),
+    inputs=st.integers(0, 70),
+    outputs=st.integers(0, 40),
+    bias=st.booleans(),
+    dtype=st.sampled_from(KERNEL_DTYPES),
+)
+def test_any_shape(rows, inputs, outputs, bias, dtype):
+    arguments = layer("any", tuple(rows), inputs, outputs, bias).arguments(dtype)
+    assert_conforms("linear_onednn", arguments, dtype, GRAD)
+
+
+@needs_onednn
+def test_half_weight_is_widened_in_blocks(monkeypatch):
+    monkeypatch.setattr(products, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(products, "_LEAST_BLOCK_ROWS", 4)
+    arguments = layer("blocks", (2, 5), 9, 11).arguments("bfloat16")
+    assert_conforms("linear_onednn", arguments, "bfloat16", GRAD)
+
+
+@needs_onednn
+def test_second_derivative_and_in_place_activation():
+    def penalty_gradient(linear):
+        torch.manual_seed(0)
+        x, weight = (torch.randn(shape, requires_grad=True) for shape in [(2, 3, 4), (5, 4)])
+        (grad,) = torch.autograd.grad(linear(x, weight).tanh_().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), (x, weight))
+
+    got = penalty_gradient(KernelLoader().load("linear_onednn"))
+    assert_close(got, penalty_gradient(torch.nn.functional.linear))
+
+
+@needs_onednn
+def test_sees_a_weight_that_changed_in_place():
+    linear, x, weight = KernelLoader().load("linear_onednn"), torch.randn(8, 8), torch.randn(8, 8)
+    before = linear(x, weight)
+    assert_close(linear(x, weight.mul_(2)), 2 * before)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (dict(x=torch.ones(2, 5)), ValueError, "x has shape .* last size must be 4"),
+        (dict(x=torch.ones(())), ValueError, "x has shape"),
+        (dict(x=torch.ones(2, 4).long()), TypeError, "x has dtype int64"),
+        (dict(weight=torch.ones(4)), ValueError, r"must be \(outputs, inputs\)"),
+        (dict(weight=torch.ones(3, 4).half()), TypeError, "weight has dtype float16"),
+        (dict(bias=torch.ones(4)), ValueError, r"bias has shape \(4,\); it must be \(3,\)"),
+        (dict(bias=1.0), TypeError, "bias must be a tensor"),
+    ],
+)
+def test_bad_input(change, error, message):
+    with pytest.raises(error, match=message):
+        KernelLoader().load("linear")(**dict(x=torch.ones(2, 4), weight=torch.ones(3, 4)) | change)
