@@ -78,8 +78,8 @@ def check_dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> No
 def check_broadcast(name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -> None:
     sizes = tensor.shape
     fits = len(sizes) <= len(shape)
-    for have, want in zip(reversed(sizes), reversed(shape), strict=False):
-        fits = fits and (have == 1 or have == want)
+    for back in range(-len(sizes), 0):
+        fits = fits and (sizes[back] == 1 or sizes[back] == shape[back])
     if not fits:
         raise ValueError(
             f"{name} has shape {tuple(sizes)}, which does not broadcast to "
@@ -122,11 +122,3 @@ def size_class(elements: int) -> str | None:
     if is_compiling():
         return None
     return "small" if elements < 1 << 14 else "medium" if elements < 1 << 20 else "large"
-
-
-def check_values(holds: Tensor, message: str) -> None:
-    """For a backend in plain torch: a condition on tensor values, such as indices in range."""
-    if is_compiling() or holds.is_meta:
-        torch._assert_async(holds.all(), message)
-    elif not holds.all():
-        raise ValueError(message)

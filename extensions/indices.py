@@ -1,6 +1,8 @@
-"""The range check of index tensors, whose values a contract cannot read."""
+"""Checks of index tensors, whose values a contract cannot read."""
 
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kernel_loader.extensions.torch_op import is_plain_eager
 
@@ -23,3 +25,11 @@ def check_range(name: str, indices: Tensor, count: int, unit: str, skip: int | N
             f"{name} holds {int(indices[outside][0])}, which is out of range for {count} {unit}; "
             f"it must be {allowed}"
         ) from None
+
+
+def check_values(holds: Tensor, message: str) -> None:
+    """Raise unless it holds everywhere, in a traced program too."""
+    if is_compiling() or holds.is_meta:
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise ValueError(message)

@@ -1,5 +1,6 @@
 """Making a native kernel a torch operator: traceable, differentiable, and cheap in eager mode."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 Function = Callable[..., Any]
+
+# torch looks up the module that registers an op; unless told, inspect searches every loaded one.
+getattr(inspect, "modulesbyfile", {})[__file__] = __name__
 
 _LIBRARY = torch.library.Library("kernel_loader", "FRAGMENT")
 _functorch_active = torch._C._are_functorch_transforms_active

@@ -183,7 +183,7 @@ def probe(call: Call) -> Case:
         "window": (3, 2),
         "softcap": 1.5,
         "alibi_slopes": _slopes(heads),
-        "sinks": _sinks(heads),
+        "sinks": lambda draw: draw(heads) + 2,
         "return_lse": True,
         "seq_len_info_q": lengths_info(3, 4) if "packed" in has else lengths_info(7, 4, 5),
         "seq_len_info_kv": lengths_info(6, 5) if "packed" in has else lengths_info(9, 11, 6),

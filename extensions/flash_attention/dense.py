@@ -113,5 +113,5 @@ def attend_padded(
 
 def _unpack(packed: Tensor, real: Tensor) -> Tensor:
     """`(tokens, H, D)` as `(B, S, H, D)`; padding repeats a real token."""
-    rows = (real.flatten().cumsum(0) - 1).clamp(min=0)
+    rows = (real.flatten().long().cumsum(0) - 1).clamp(min=0)
     return packed[rows].view(*real.shape, *packed.shape[1:])

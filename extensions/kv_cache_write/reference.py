@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernel_loader.extensions.arguments import check_values
+from kernel_loader.extensions.indices import check_values
 
 
 def kv_cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_loader.extensions.arguments import check_values
 from kernel_loader.extensions.autocast import without_autocast
 from kernel_loader.extensions.flash_attention.dense import Geometry
 from kernel_loader.extensions.flash_attention.reference import attend
+from kernel_loader.extensions.indices import check_values
 
 
 def paged_attention(

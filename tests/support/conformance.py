@@ -25,6 +25,6 @@ def assert_case_conforms(name, case, dtype, device="cpu", backward=False):
     try:
         assert_conforms(name, case.arguments(dtype, device), dtype, case.grad if backward else ())
     except NoKernelError as error:
-        if ours or "self-check" in str(error):
+        if ours or " failed: " in str(error):  # broken, not refusing
             raise
         pytest.skip("; ".join(error.reasons[name]))
