@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-_DTYPE_NAMES = {
+DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
@@ -22,7 +22,7 @@ _STRIDED = torch.strided
 
 
 def dtype_name(tensor: Tensor) -> str:
-    return _DTYPE_NAMES[tensor.dtype]
+    return DTYPE_NAMES[tensor.dtype]
 
 
 def check_tensors(names: Sequence[str], *tensors: Any) -> tuple[str, int | None, list[str]]:
@@ -42,10 +42,11 @@ def check_tensors(names: Sequence[str], *tensors: Any) -> tuple[str, int | None,
         if tensor.layout is not _STRIDED or tensor.is_nested:
             kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
             raise TypeError(f"{names[position].rstrip('?')} is a {kind} tensor; it must be dense")
-        on_cpu = on_cpu and tensor.is_cpu
-        if not on_cpu and tensor.device != first.device:
-            name = names[position].rstrip("?")
-            raise ValueError(f"{name} is on {tensor.device}, but {names[0]} is on {first.device}")
+        if not (on_cpu and tensor.is_cpu):
+            on_cpu = False
+            if tensor.device != first.device:
+                name, where = names[position].rstrip("?"), tensor.device
+                raise ValueError(f"{name} is on {where}, but {names[0]} is on {first.device}")
         if tensor.requires_grad:
             needs_grad = True
     if needs_grad and torch.is_grad_enabled():
@@ -71,7 +72,7 @@ def _subclass_feature(name: str, tensor: object) -> str | None:
 
 def check_dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> None:
     if tensor.dtype not in allowed:
-        wanted = " or ".join(dict.fromkeys(_DTYPE_NAMES[dtype] for dtype in allowed))
+        wanted = " or ".join(dict.fromkeys(DTYPE_NAMES[dtype] for dtype in allowed))
         raise TypeError(f"{name} has dtype {dtype_name(tensor)}; it must be {wanted}")
 
 

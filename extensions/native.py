@@ -21,14 +21,10 @@ _DTYPE_CODES = {
     torch.int64: 6,
     torch.float64: 7,
 }
-# By number of dimensions: pointer, dtype and that number, then sizes and strides, zero-padded.
-_TENSORS = [
-    struct.Struct(f"=Qii{dims}q{8 * (MAX_DIMS - dims)}x{dims}q{8 * (MAX_DIMS - dims)}x")
-    for dims in range(MAX_DIMS + 1)
-]
-_PACK_TENSOR = [layout.pack for layout in _TENSORS]
-_ABSENT = bytes(_TENSORS[0].size)
+_TENSOR_BYTES = 16 + 16 * MAX_DIMS
+_ABSENT = bytes(_TENSOR_BYTES)
 _RUNTIME = struct.Struct("=QQq")
+_pack_address = struct.Struct("P").pack
 
 _forked = False
 
@@ -56,6 +52,14 @@ def _runtime(threads: int) -> bytes:
     return _RUNTIME.pack(*thread_pool(), threads)
 
 
+@functools.lru_cache(maxsize=1024)  # a model's layers and steps repeat a few layouts
+def _layout(dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
+    """All of a struct Tensor after its address."""
+    unused = (0,) * (MAX_DIMS - len(sizes))
+    values = (_DTYPE_CODES[dtype], len(sizes), *sizes, *unused, *strides, *unused)
+    return struct.pack(f"ii{2 * MAX_DIMS}n", *values)
+
+
 class NativeFunction:
     """A kernel whose argument struct is a Runtime, `tensors` Tensors, then scalars.
 
@@ -66,8 +70,8 @@ class NativeFunction:
     def __init__(self, name: str, tensors: int, scalars: str) -> None:
         self.name = name
         self.tensors = tensors
-        self.scalars = struct.Struct(f"={scalars}")
-        self.size = _RUNTIME.size + tensors * len(_ABSENT) + self.scalars.size
+        self.scalars = struct.Struct(scalars)
+        self.size = _RUNTIME.size + tensors * _TENSOR_BYTES + self.scalars.size
         self.entry: Callable[[bytes], bytes | None] | None = None
 
     def __call__(self, tensors: tuple[Tensor | None, ...], *scalars: float) -> None:
@@ -76,12 +80,11 @@ class NativeFunction:
             if tensor is None:
                 parts.append(_ABSENT)
                 continue
-            address, strides = tensor.data_ptr(), tensor.stride()
+            address = tensor.data_ptr()
             if not address and tensor.numel():
                 raise ValueError(f"{self.name}: a tensor of shape {tensor.shape} has no memory")
-            dims = len(strides)
-            code = _DTYPE_CODES[tensor.dtype]
-            parts.append(_PACK_TENSOR[dims](address, code, dims, *tensor.shape, *strides))
+            parts.append(_pack_address(address))
+            parts.append(_layout(tensor.dtype, tensor.shape, tensor.stride()))
         parts.append(_ABSENT * (self.tensors - len(tensors)))
         parts.append(self.scalars.pack(*scalars))
         argument = b"".join(parts)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 Function = Callable[..., Any]
 
@@ -14,6 +15,7 @@ Function = Callable[..., Any]
 getattr(inspect, "modulesbyfile", {})[__file__] = __name__
 
 _LIBRARY = torch.library.Library("kernel_loader", "FRAGMENT")
+_SCALAR_TYPES = frozenset((type(None), bool, int, float))  # isinstance(x, Tensor) is slow
 _functorch_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
@@ -25,13 +27,11 @@ def is_plain_eager(*args: Any) -> bool:
     if is_compiling() or _dispatch_modes() or _functorch_active() or _jit_tracing() or _profiling():
         return False
     for arg in args:
-        if arg is not None and isinstance(arg, Tensor):
-            if type(arg) is not Tensor and type(arg) is not torch.nn.Parameter:
+        if type(arg) is Tensor or type(arg) is Parameter:
+            if arg.is_neg() or arg._is_zerotensor() or (arg.requires_grad and is_grad_enabled()):
                 return False
-            if arg.is_neg() or arg._is_zerotensor():
-                return False
-            if arg.requires_grad and torch.is_grad_enabled():
-                return False
+        elif type(arg) not in _SCALAR_TYPES and isinstance(arg, Tensor):
+            return False
     return True
 
 

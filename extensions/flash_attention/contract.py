@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kernel_loader.extensions.arguments import (
+    DTYPE_NAMES,
     FLOAT_DTYPES,
     check_broadcast,
     check_dtype,
@@ -106,11 +107,12 @@ def bind(
         options["return_lse"] = True
         features.append("return_lse")
 
+    kind, used, given = DTYPE_NAMES[dtype], tuple(features), tuple(options)
     if is_compiling():
-        size, dim, value_dim = None, static(dim), static(value_dim)
-    else:
+        call = Call(device, index, kind, used, given, static(dim), static(value_dim))
+    else:  # half the cost of Call(...)
         size = attention_size(queries, keys)
-    call = Call(device, index, dtype_name(q), tuple(features), tuple(options), dim, value_dim, size)
+        call = tuple.__new__(Call, (device, index, kind, used, given, dim, value_dim, size))
     return call, (q, k, v), options
 
 

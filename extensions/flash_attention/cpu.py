@@ -43,18 +43,18 @@ def flash_attention(
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     left, right = window[0], 0 if causal else window[1]
-    slopes, sinks = per_head_floats(alibi_slopes, sinks)
-    if (
-        seq_len_info_q is None
-        and not (dropout_p or return_lse)
-        and is_plain_eager(q, k, v, attn_mask, slopes, sinks)
-    ):  # inference on short inputs is mostly Python, so it gets the shortest way
+    slopes = alibi_slopes
+    optional: tuple[Tensor | None, ...] = ()  # the tensors of struct Problem that follow `out`
+    if not (attn_mask is None and slopes is None and sinks is None):
+        slopes, sinks = per_head_floats(slopes, sinks)
+        optional = (None, None, attn_mask, slopes, sinks)
+    ordinary = seq_len_info_q is None and not dropout_p and not return_lse
+    if ordinary and is_plain_eager(q, k, v, *optional):
+        # Inference on short inputs is mostly Python, so it gets the shortest way.
         batch, queries, heads, dim = q.shape
         out = q.new_empty(batch, queries, heads, v.shape[3])
-        tensors = (q, k, v, out, None, None, attn_mask, slopes, sinks)
-        _forward_kernel(
-            tensors, 0, left, right, 0, dim**-0.5 if scale is None else scale, softcap, 0
-        )
+        scale = dim**-0.5 if scale is None else scale
+        _forward_kernel((q, k, v, out, *optional), 0, left, right, 0, scale, softcap, 0.0)
         return out
 
     packed = q.dim() == 3
