@@ -25,8 +25,8 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> Tensor:
-    loss: Tensor
-    loss, _ = _forward(logits, target, ignore_index, REDUCTIONS.index(reduction), label_smoothing)
+    settings = (ignore_index, REDUCTIONS.index(reduction), label_smoothing)
+    loss: Tensor = _forward(logits, target, *settings)[0]
     return loss
 
 

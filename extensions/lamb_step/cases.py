@@ -11,6 +11,7 @@ from kernel_loader.extensions.optimizer_step import samples
 
 STATES = ("exp_avgs", "exp_avg_sqs")
 _SETTINGS: dict[str, Any] = dict(step=2, lr=0.5, betas=(0.7, 0.9), eps=1e-2)
+_NO_EPS: dict[str, Any] = _SETTINGS | dict(eps=0.0)
 
 
 def textbook(
@@ -40,9 +41,7 @@ CASES = (
     samples.step_case(
         "uncorrected", (37,), STATES, bias_correction=False, weight_decay=1.0, **_SETTINGS
     ),
-    samples.step_case(
-        "zero_weights", (37,), STATES, layout=_zero_params, **_SETTINGS | dict(eps=0.0)
-    ),
+    samples.step_case("zero_weights", (37,), STATES, layout=_zero_params, **_NO_EPS),
 )
 
 

@@ -89,11 +89,11 @@ def _sweep(
 
 
 def _run_forward(*args: Any) -> tuple[Tensor, ...]:
-    *_, target, ignore_index, _, reduction, wanted = args
+    hidden, weight, bias, target, ignore_index, smoothing, reduction, wanted = args
     divisor = (target.long() != ignore_index).sum() if reduction == "mean" else 1
     scale = target.new_ones((), dtype=torch.float32) / divisor
     with without_autocast("cpu"), torch.no_grad():
-        losses, grads = _sweep(*args[:6], scale, wanted)
+        losses, grads = _sweep(hidden, weight, bias, target, ignore_index, smoothing, scale, wanted)
     if reduction == "none":
         return losses, *grads
     return (losses.sum(dtype=torch.float64) / divisor).float(), *grads

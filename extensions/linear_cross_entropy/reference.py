@@ -32,5 +32,5 @@ def linear_cross_entropy(
         return losses.view(target.shape)
     if reduction == "sum":
         return losses.sum()
-    counted = target.flatten().long() != options.get("ignore_index", -100)
+    counted: Tensor = target.flatten().long() != options.get("ignore_index", -100)
     return losses.where(counted, 0).sum() / counted.sum()

@@ -81,7 +81,8 @@ class RowSum {
     for_each_vec(width_, [&](int64_t i, int lanes) KL_INLINE_LAMBDA {
       Vec total = load_strided(first.row + i * stride, stride, lanes) * first.weight;
       if (both) {
-        total = fma(load_strided(second.row + i * stride, stride, lanes), splat(second.weight), total);
+        const Vec other = load_strided(second.row + i * stride, stride, lanes);
+        total = fma(other, splat(second.weight), total);
       }
       store(to + i, earlier ? total + load(earlier + i, lanes) : total, lanes);
     });

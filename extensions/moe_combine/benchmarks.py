@@ -15,7 +15,7 @@ def _make(draw: Draw) -> Arguments:
 
 
 def _torch(rows: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
-    chosen = rows.index_select(0, positions.flatten()).unflatten(0, positions.shape)
+    chosen: Tensor = rows.index_select(0, positions.flatten()).unflatten(0, positions.shape)
     return (chosen * weights[..., None]).sum(1)
 
 

@@ -29,8 +29,9 @@ static Error backward(const Backward& a) {
   return spread(grads, [&](int64_t token, int64_t choice, int64_t row, auto type) {
     using T = decltype(type);
     if (!a.rows) return;
-    write(a.grad_weights.at(token, choice), dot(grads.tokens.at<T>(token), grads.tokens.stride[1],
-                                                a.rows.at<T>(row), a.rows.stride[1], grads.width()));
+    const float product = dot(grads.tokens.at<T>(token), grads.tokens.stride[1], a.rows.at<T>(row),
+                              a.rows.stride[1], grads.width());
+    write(a.grad_weights.at(token, choice), product);
   });
 }
 

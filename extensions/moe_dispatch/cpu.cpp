@@ -28,7 +28,7 @@ static Error route(const Routing& a) {
   for (int64_t token = 0; token < tokens; ++token) {
     for (int64_t choice = 0; choice < choices; ++choice) {
       const int64_t expert = a.expert_ids.index(token, choice);
-      KL_REQUIRE(expert >= 0 && expert < experts, "expert_ids holds an expert that is out of range");
+      KL_REQUIRE(expert >= 0 && expert < experts, "expert_ids holds an index out of range");
       ++cursor[expert];
     }
   }

@@ -50,7 +50,9 @@ class Moments {
         inverse_root_(1 / __builtin_sqrt(s.correction2)) {}
 
   KL_INLINE Pair mean(Pair old, Pair grad) const { return fma(grad, both(rest1_), old * beta1_); }
-  KL_INLINE Pair square(Pair old, Pair grad) const { return fma(grad * rest2_, grad, old * beta2_); }
+  KL_INLINE Pair square(Pair old, Pair grad) const {
+    return fma(grad * rest2_, grad, old * beta2_);
+  }
   // Still to be divided by correction1.
   KL_INLINE Pair direction(Pair mean, Pair square) const {
     const Pair root = fma({sqrt(square.a), sqrt(square.b)}, both(inverse_root_), both(eps_));

@@ -82,7 +82,8 @@ def _step(function: NativeFunction, roles: Sequence[Sequence[Tensor]], scalars: 
         for i in range(len(params)):  # in turn, as torch does, and not in a race
             _step(function, [tensors[i : i + 1] for tensors in roles], scalars)
         return
-    flat, copied = [], []
+    flat: list[Sequence[Tensor]] = []
+    copied = []
     for role, tensors in enumerate(roles):
         if tensors and not (is_flat(tensors) and (role == 0 or flat[0] is params)):
             views = [_aligned(tensor, param) for tensor, param in zip(tensors, params, strict=True)]

@@ -34,7 +34,7 @@ def step_widened(
             update(weights, slopes, *wide)
             for targets, values in zip([params[batch], *present], [weights, *wide], strict=True):
                 if targets[0].dtype != dtype:
-                    torch._foreach_copy_(targets, values)
+                    _copy(targets, values)
 
 
 def grad_factor(maximize: bool, grad_scale: float) -> float:
@@ -54,6 +54,11 @@ def denominators(exp_avg_sqs: list[Tensor], correction: float, eps: float) -> li
     torch._foreach_div_(roots, correction**0.5)
     torch._foreach_add_(roots, eps)
     return roots
+
+
+def _copy(targets: list[Tensor], values: list[Tensor]) -> None:
+    for target, value in zip(targets, values, strict=True):  # DTensor has no _foreach_copy_
+        target.copy_(value)
 
 
 def _batches(params: list[Tensor]) -> Iterator[slice]:

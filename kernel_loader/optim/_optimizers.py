@@ -93,16 +93,9 @@ class FusedSGD(FusedOptimizer):
         maximize: bool = False,
         master_weights: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-            master_weights=master_weights,
-        )
+        rates = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
+        flags = dict(nesterov=nesterov, maximize=maximize, master_weights=master_weights)
+        super().__init__(params, **rates, **flags)
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
