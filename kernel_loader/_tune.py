@@ -124,7 +124,7 @@ class _Allocations(TorchDispatchMode):
     """Finds the most elements in any tensor that an operator returns."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.largest = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
