@@ -60,8 +60,8 @@ KL_INLINE void for_each_fraction(const T* gate, int64_t n, Finish finish, const 
     }
     for_each_pair(length, [&](int64_t i, int count) KL_INLINE_LAMBDA {
       const Pair x = load_pair(gate + start + i, count), power = pair_at(block, i);
-      const Pair fraction = {Activation::fraction(x.a, power.a), Activation::fraction(x.b, power.b)};
-      finish(start + i, count, x, fraction);
+      finish(start + i, count, x,
+             Pair{Activation::fraction(x.a, power.a), Activation::fraction(x.b, power.b)});
     });
   }
 }

@@ -32,7 +32,9 @@ class NormKernels:
     ) -> Tensor:
         """With a residual, normalizes its sum with x, and leaves that sum in `total`."""
         out = output_like(x)
-        tensors = (rows(x), rows(residual), rows(weight), rows(bias), rows(out), rows(total))
+        tensors: tuple[Tensor | None, ...] = (rows(x), rows(out), rows(weight))
+        if bias is not None or residual is not None:
+            tensors += (rows(bias), rows(residual), rows(total))
         self._forward(tensors, eps)
         return out
 

@@ -14,7 +14,7 @@ namespace kl::KL_ISA {
 
 struct NormArgs {
   Runtime runtime;
-  Tensor x, residual, weight, bias, out, sum;
+  Tensor x, out, weight, bias, residual, sum;
   double eps;
 };
 
@@ -132,7 +132,7 @@ KL_INLINE void add_widened(const float* __restrict from, double* __restrict to) 
 
 // `totals` holds `blocks` arrays, `step` apart and in the order of T; their sum goes to `to`.
 template <class T>
-void write_parameter_gradient(const double* totals, int64_t blocks, int64_t step, const Tensor& to) {
+void write_total(const double* totals, int64_t blocks, int64_t step, const Tensor& to) {
   if (!to) return;
   for_each_pair(to.size[0], [&](int64_t i, int count) {
     double exact[kPairLanes] = {};
@@ -187,8 +187,8 @@ Error normalize_backward(const NormBackwardArgs& args) {
     if (Error error = parallel_tasks(args.runtime, blocks, work, step * sizeof(float), run_block)) {
       return error;
     }
-    write_parameter_gradient<T>(totals.get<double>(), blocks, step, args.grad_weight);
-    write_parameter_gradient<T>(totals.get<double>() + padded, blocks, step, args.grad_bias);
+    write_total<T>(totals.get<double>(), blocks, step, args.grad_weight);
+    write_total<T>(totals.get<double>() + padded, blocks, step, args.grad_bias);
     return nullptr;
   });
 }

@@ -11,12 +11,12 @@ struct RootMeanSquare {
   float scale;
 
   KL_INLINE RootMeanSquare(const T* row, int64_t n, double eps, const T* wanted) {
-    const Sums sums = sum_pairs(n, [&](int64_t i, int count, Pair& squares, Pair&) KL_INLINE_LAMBDA {
+    const auto add_squares = [&](int64_t i, int count, Pair& squares, Pair&) KL_INLINE_LAMBDA {
       prefetch_pair(wanted + i);
       const Pair x = load_pair(row + i, count);
       squares = fma(x, x, squares);
-    });
-    scale = 1 / __builtin_sqrtf(float(sums.first / n + eps));
+    };
+    scale = 1 / __builtin_sqrtf(float(sum_pairs(n, add_squares).first / n + eps));
   }
   KL_INLINE Pair operator()(Pair x, int) const { return x * scale; }
 };

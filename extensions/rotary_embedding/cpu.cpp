@@ -23,11 +23,11 @@ KL_INLINE void turn_halves(const T* x, T* out, const Pair* cos, const Pair* sin,
 
 // Element 2i is paired with element 2i + 1. The tables are in their natural order.
 template <class T>
-KL_INLINE void turn_neighbours(const T* x, T* out, const float* cos, const float* sin,
-                               int64_t half) {
+KL_INLINE void turn_neighbours(const T* x, T* out, const Pair* cos, const Pair* sin, int64_t half) {
   for_each_pair(2 * half, [&](int64_t i, int count) KL_INLINE_LAMBDA {
     const Pair loaded = load_pair(x + i, count), v = kEvenThenOdd<T> ? loaded : unzip(loaded);
-    const Vec c = load(cos + i / 2), s = load(sin + i / 2);
+    const Vec c = load(reinterpret_cast<const float*>(cos) + i / 2);
+    const Vec s = load(reinterpret_cast<const float*>(sin) + i / 2);
     const Pair turned = {fma(-v.b, s, v.a * c), fma(v.a, s, v.b * c)};
     store_pair<Ties::kEven>(out + i, kEvenThenOdd<T> ? turned : zip(turned), count);
   });
@@ -54,7 +54,7 @@ void turn_tokens(const RotaryArgs& args, int64_t first, int64_t end, Pair* cos) 
     T* to = out.at<T>(b, s);
     for (int64_t head = 0; head < heads; ++head, from += x_step, to += out_step) {
       if constexpr (kInterleaved) {
-        turn_neighbours(from, to, reinterpret_cast<float*>(cos), reinterpret_cast<float*>(sin), half);
+        turn_neighbours(from, to, cos, sin, half);
       } else {
         turn_halves(from, to, cos, sin, half);
       }

@@ -88,7 +88,8 @@ Error softmax(const SoftmaxArgs& args) {
   KL_REQUIRE(has_float_rows(x) && has_rows_like(args.out, x), "x must be rows of floats");
   KL_REQUIRE(!args.causal || x.dims > 1, "x needs two dimensions to be causal");
   KL_REQUIRE(!mask || (has_shape_of(mask, x) && has_rows(mask)), "mask must broadcast to x");
-  KL_REQUIRE(!mask || mask.dtype == Dtype::kBool || mask.dtype == Dtype::kF32 || mask.dtype == x.dtype,
+  const Dtype kind = mask.dtype;
+  KL_REQUIRE(!mask || kind == Dtype::kBool || kind == Dtype::kF32 || kind == x.dtype,
              "mask must be bool, float32 or of the dtype of x");
   const int64_t n = row_length(x);
   prefer_huge_pages(args.out);
@@ -125,7 +126,8 @@ void softmax_backward_rows(const SoftmaxBackwardArgs& args, int64_t first, int64
 
 Error softmax_backward(const SoftmaxBackwardArgs& args) {
   const Tensor& out = args.out;
-  KL_REQUIRE(has_float_rows(out) && has_rows_like(args.grad, out) && has_rows_like(args.grad_x, out),
+  KL_REQUIRE(has_float_rows(out), "the output must be rows of floats");
+  KL_REQUIRE(has_rows_like(args.grad, out) && has_rows_like(args.grad_x, out),
              "the gradient must have the shape and dtype of the output");
   prefer_huge_pages(args.grad_x);
   return with_float_type(out.dtype, [&](auto tag) {

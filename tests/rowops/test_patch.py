@@ -178,7 +178,8 @@ def test_generation_and_checkpointing():
     settings = dict(attention_mask=torch.ones_like(IDS), max_new_tokens=4, do_sample=False)
     text, want = model.generate(IDS, **settings), results(model)
     assert torch.equal(patch(model).generate(IDS, **settings), text)
-    model.train().gradient_checkpointing_enable()
+    model.train()
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     assert_close(results(model, use_cache=False), want, atol=2e-5, rtol=1e-4)
 
 

@@ -27,7 +27,8 @@ def patch(model: Model) -> Model:
     _check(model)
     register()
     for module in model.modules():
-        if patched := _patched_class(type(module)):
+        stock: Any = type(module)
+        if patched := _patched_class(stock):
             module.__class__ = patched
         if isinstance(module, PreTrainedModel) and _has_stock_causal_loss(module):
             module.loss_function = causal_lm_loss
@@ -58,7 +59,7 @@ def _check(model: object) -> None:
 
 
 @functools.cache
-def _patched_class(stock: type[Module]) -> type[Module] | None:
+def _patched_class(stock: Any) -> type[Module] | None:
     """It keeps the name, by which transformers and accelerate find layers."""
     forward = forward_for(stock)
     if forward is None:
@@ -72,10 +73,10 @@ def _patched_class(stock: type[Module]) -> type[Module] | None:
     return type(stock.__name__, (stock,), members)
 
 
-def _new_layer(stock: type[Module]) -> Module:
+def _new_layer(stock: Any) -> Module:
     """Pickles of patched models refer to this function by name."""
     register()
-    kind = _patched_class(stock) or stock
+    kind: type[Module] = _patched_class(stock) or stock
     return kind.__new__(kind)
 
 

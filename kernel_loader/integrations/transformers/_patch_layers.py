@@ -1,4 +1,4 @@
-"""What patched layers run. A call that ours would not treat exactly alike goes to the stock code."""
+"""What patched layers run. A call that ours would not treat alike goes to the stock code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +18,7 @@ from kernel_loader.integrations.transformers._patch_formulas import (
     gated_formula,
     rms_formula,
 )
+from kernel_loader.nn._layers import is_decoding_step
 
 Forward = Callable[..., Any]
 
@@ -88,7 +89,9 @@ def _with_stock_keywords(ours: Forward, stock: type[Module]) -> Forward:
 
 
 def _transposed_linear() -> Forward:
-    def forward(self: Any, x: Tensor) -> Any:
+    def forward(self: Any, x: Tensor) -> Any:  # named so, since a bound method pickles by name
+        if is_decoding_step(x):
+            return Conv1D.forward(self, x)
         return kernel("linear")(x, self.weight.t(), self.bias)
 
     return forward
@@ -127,7 +130,7 @@ def _gated_mlp(stock: type[Module], formula: GatedFormula) -> Forward:
     def forward(self: Any, x: Tensor) -> Any:
         activation = getattr(self, activation_name)
         kind = getattr(type(activation), "_stock_class", type(activation))
-        if not (kind in _SILUS or kind in _GELUS) or _has_hooks(activation):
+        if is_decoding_step(x) or not (kind in _SILUS or kind in _GELUS) or _has_hooks(activation):
             return stock.forward(self, x)
         gate, up = (
             self.gate_up_proj(x).chunk(2, -1) if joined else (self.gate_proj(x), self.up_proj(x))
