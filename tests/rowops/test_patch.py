@@ -195,6 +195,11 @@ def test_bfloat16_keeps_dtypes_and_accuracy(family, autocast):
     assert (ours["logits"] - exact).norm() < 2 * (stock["logits"] - exact).norm()
 
 
+def test_a_decoding_step_dispatches_only_what_gains_from_it(served):
+    patch(tiny())(IDS[:, :1])
+    assert served == {"flash_attention_cpu", "rms_norm_cpu"}
+
+
 def test_a_patched_model_compiles_whole():
     model = patch(tiny("gemma2"))
     compiled = torch.compile(model, fullgraph=True, backend="eager")

@@ -134,6 +134,25 @@ def test_compiles_whole_with_dynamic_shapes(op):
     assert_close(results(compiled, arguments), results(kernel, arguments), atol=0, rtol=0)
 
 
+@pytest.mark.slow
+def test_inductor_gets_the_layouts_that_it_was_promised():
+    kernels = {op: load(op) for op in CASES}
+
+    def chain(x, weight):
+        x, total = kernels["add_rms_norm"](x.mT, kernels["layer_norm"](x.mT, weight), weight)
+        x = kernels["rotary_embedding"](
+            kernels["silu_and_mul"](x, total).mT, x[0, :, 0], x[0, :, 1]
+        )
+        x = kernels["gelu_and_mul"](x.mT, kernels["rms_norm"](x.mT))
+        return kernels["scaled_masked_softmax"](x.mT, causal=True)
+
+    draw = Draw(0, torch.float32)
+    arguments = with_grad({"x": draw(2, 3, 4, 10), "weight": draw(4)}, ("x", "weight"))
+    assert_close(
+        results(torch.compile(chain, fullgraph=True), arguments), results(chain, arguments)
+    )
+
+
 @each_op
 @each_backend
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
