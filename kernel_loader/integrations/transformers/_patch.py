@@ -68,7 +68,7 @@ def _patched_class(stock: Any) -> type[Module] | None:
         "forward": forward,
         "_stock_class": stock,
         "__module__": __name__,
-        "__reduce_ex__": lambda self, _: (_new_layer, (stock,), vars(self)),
+        "__reduce_ex__": lambda self, _: (_new_layer, (stock,), self.__getstate__()),
     }
     return type(stock.__name__, (stock,), members)
 
