@@ -16,16 +16,16 @@ from pathlib import Path
 
 import pytest
 
-from kernel_loader.extensions import native
+from kernel_loader.extensions import all_extensions, native
 from kernel_loader.extensions.cpu_extension import CpuExtension
 from tests.native.targets import TARGETS
 
 _TENSOR = struct.Struct(f"=Qii{native.MAX_DIMS}q{native.MAX_DIMS}q")
 _ITEM_BYTES = {code: dtype.itemsize for dtype, code in native._DTYPE_CODES.items()}
+_TAKE_A_TABLE = ("adam_step", "sgd_step", "lamb_step", "grad_norm")
 _SANITIZER_OPTIONS = {
     # Leak checks need ptrace, which containers often forbid.
     "ASAN_OPTIONS": "detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=268435456",
-    "UBSAN_OPTIONS": "print_stacktrace=1",
     "TSAN_OPTIONS": "halt_on_error=1",
 }
 
@@ -64,6 +64,8 @@ class Runner:
         packed = ctypes.create_string_buffer(argument, len(argument))
         base = ctypes.addressof(packed)
         pointers = dict(_tensors(base, function.tensors))
+        if function.name in _TAKE_A_TABLE:
+            pointers |= dict(_table_entries(base + native._RUNTIME.size))
         regions = [(base, base + len(argument)), *_merged(pointers.values())]
         request = [_text(path), _text(f"kl_{function.name}"), _numbers(len(regions))]
         for start, end in regions:
@@ -71,6 +73,7 @@ class Runner:
         request.append(_numbers(len(pointers)))
         for holder, (start, _) in pointers.items():
             request.append(_numbers(*_place(holder, regions), *_place(start, regions)))
+        held = {holder: ctypes.string_at(holder, 8) for holder in pointers}
         with self._lock:
             self.calls += 1
             self._send(b"".join(request))
@@ -78,6 +81,8 @@ class Runner:
                 after = self._receive(end - start)
                 if after != ctypes.string_at(start, end - start):  # inputs may be read-only
                     ctypes.memmove(start, after, end - start)
+            for holder, address in held.items():
+                ctypes.memmove(holder, address, 8)
             return self._receive(*struct.unpack("=q", self._receive(8))) or None
 
     def _send(self, request):
@@ -120,11 +125,19 @@ def session_on(name, folder):
         contextlib.closing(Runner(target, folder)) as runner,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr(CpuExtension, "build_jit", lambda ext: target.build(ext.spec_for(target.isa)))
+        patch.setattr(CpuExtension, "build_jit", lambda ext: target.build(_widest(ext, target.isa)))
         patch.setattr(native.NativeLibrary, "attach", lambda *both: runner.attach(*both))
         patch.setattr(native, "_runtime", lambda threads: native._RUNTIME.pack(0, 0, 3))
         yield runner
     assert runner.calls, "no kernel ran on the target"
+
+
+def _widest(extension, isa):
+    """The build of whichever extension has all this one's sources: one compilation serves both."""
+    sources = set(extension.sources_files())
+    ours = [kind() for kind in all_extensions() if issubclass(kind, CpuExtension)]
+    covering = (other for other in ours if sources < set(other.sources_files()))
+    return next(covering, extension).spec_for(isa)
 
 
 def _tensors(argument, count):
@@ -136,6 +149,16 @@ def _tensors(argument, count):
         if start:
             last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=False))
             yield holder, (start, start + (last + 1) * _ITEM_BYTES[code] * all(sizes))
+
+
+def _table_entries(tensor):
+    """As `_tensors`, for the addresses that optimizer_step/table.py lists in one tensor."""
+    start, _, _, rows, width, *_ = _TENSOR.unpack(ctypes.string_at(tensor, _TENSOR.size))
+    cells = struct.unpack(f"={rows * width}q", ctypes.string_at(start, 8 * rows * width))
+    for index, address in enumerate(cells[width:], width):
+        if address and (column := index % width):
+            size = cells[column] * _ITEM_BYTES[cells[index - column]]
+            yield start + 8 * index, (address, address + size)
 
 
 def _merged(spans):

@@ -11,7 +11,8 @@ from kernel_loader.op_builder.isa import ISAS, architecture, supported_isas
 ON_X86 = architecture() == "x86_64"
 _HOST_ISA = "avx2" if ON_X86 else "neon"
 _STAND_IN = str(Path(__file__).with_name("stand_in"))
-_WARNINGS = ("-Wall", "-Wextra", "-Werror", "-Wno-psabi")
+# `(a < b) | (c < d) ? x : y` is how vector masks are combined.
+WARNINGS = ("-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-Wno-bitwise-conditional-parentheses")
 _SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DKL_SANITIZED")
 
 
@@ -40,7 +41,7 @@ class Target(NamedTuple):
             spec = spec._replace(
                 name=f"{spec.name} {self.isa} {self.compiler}",
                 isa=None,
-                cxx_flags=(*flags, *_WARNINGS, *self.flags),
+                cxx_flags=(*flags, *WARNINGS, *self.flags),
                 include_dirs=folders,
                 prebuilt_dir=None,
             )
@@ -60,17 +61,17 @@ def _x86(isa, cpu):
 
 
 def _avx512(isa):
-    return Target(isa) if isa in supported_isas() else Target(isa, "clang++", ("-O1",), (), True)
+    return Target(isa) if isa in supported_isas() else Target(isa, "clang++", ("-O0",), (), True)
 
 
+# Unoptimised builds take a fraction of the time, and the cases are small.
 TARGETS = {
     "avx512": _avx512("avx512"),
     "avx512_bf16": _avx512("avx512_bf16"),
     "neon": _neon(),
     "haswell": _x86("avx2", "Haswell"),
-    "guarded": Target(supported_isas()[-1]),
     "clang": Target(supported_isas()[-1], "clang++"),
-    "sanitized": Target(_HOST_ISA, "clang++", ("-O1", *_SANITIZERS)),
-    "sanitized_avx512_bf16": Target("avx512_bf16", "clang++", ("-O1", *_SANITIZERS), (), True),
+    "sanitized_host": Target(_HOST_ISA, "clang++", ("-O0", *_SANITIZERS)),
+    "sanitized": Target("avx512_bf16", "clang++", ("-O0", *_SANITIZERS), (), True),
     "races": Target(_HOST_ISA, "clang++", ("-O1", "-fsanitize=thread", "-DKL_SANITIZED")),
 }

@@ -1,7 +1,7 @@
 // Stands in for the AVX-512 intrinsics that csrc/simd/avx512.h uses, on any CPU, with clang.
 //
 // Each follows the instruction's description in Intel's manual, with its rules for NaN, denormals
-// and masked-out memory. Where the CPU has the instructions, test_simd.py compares the two.
+// and masked-out memory. test_simd.py holds it and real hardware to the same values.
 #pragma once
 
 #include <stdint.h>
