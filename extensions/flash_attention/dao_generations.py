@@ -8,6 +8,7 @@ from kernel_loader.extensions.call import Call
 from kernel_loader.extensions.machine import Device, Machine
 from kernel_loader.extensions.refusal import Refusal
 from kernel_loader.extensions.requirements import Gpu, Package, release
+from kernel_loader.op_builder.environment import read_switch
 
 # Its Composable Kernel build is for MI200 to MI355, and for RDNA 3 and 4.
 AMD_ARCHS = (
@@ -49,6 +50,22 @@ FA4 = Generation(4, Package("flash-attn-4"), Gpu(at_least=(8, 0), below=(13, 0))
 GENERATIONS = (FA2, FA3, FA4)
 
 
+def jit_refusal() -> Refusal | None:
+    allowed = read_switch("KERNEL_LOADER_JIT", True)
+    return (
+        None if allowed else Refusal("it compiles at run time, which KERNEL_LOADER_JIT=0 forbids")
+    )
+
+
+def _unmet(generation: Generation, machine: Machine) -> Refusal | None:
+    if refusal := generation.package.unmet(machine, None):
+        return refusal
+    refusal = generation.gpu.unmet(machine, None)
+    if generation is FA4:
+        refusal = refusal or jit_refusal()
+    return refusal and Refusal(f"{generation}: {refusal}")
+
+
 class AnyGeneration:
     """A requirement. Only metadata tells them apart: with 4 alone, `import flash_attn` works."""
 
@@ -58,10 +75,7 @@ class AnyGeneration:
         present = [g for g in GENERATIONS if _version(g, machine) is not None]
         if not present:
             return Refusal("package flash-attn (2, 3 or 4) is not installed", FA2.package.fix)
-        reasons = (
-            g.package.unmet(machine, None) or f"{g}: {g.gpu.unmet(machine, None)}" for g in present
-        )
-        return Refusal("; ".join(map(str, reasons)))
+        return Refusal("; ".join(str(_unmet(generation, machine)) for generation in present))
 
     def __str__(self) -> str:
         return f"{FA2.package}, {FA3.package} or {FA4.package}"
@@ -69,8 +83,7 @@ class AnyGeneration:
 
 def usable(machine: Machine) -> list[Generation]:
     """Those that are installed and suit one of the machine's GPUs."""
-    installed = (g for g in GENERATIONS if not g.package.unmet(machine, None))
-    return [g for g in installed if not g.gpu.unmet(machine, None)]
+    return [generation for generation in GENERATIONS if not _unmet(generation, machine)]
 
 
 def judge(call: Call, machine: Machine) -> dict[Generation, list[str]]:

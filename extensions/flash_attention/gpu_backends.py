@@ -139,6 +139,11 @@ class FlashAttentionTritonExtension(GpuAttention):
     features = (*FlashAttentionDaoCudaExtension.features, "bool_mask", "float_mask")
     _requires = (_TRITON, Gpu(at_least=(8, 0), amd=dao.AMD_ARCHS))
 
+    def _machine_refusals(self, machine: Machine) -> Iterator[Refusal]:
+        yield from super()._machine_refusals(machine)
+        if refusal := dao.jit_refusal():
+            yield refusal
+
     def _limits(self, call: Call, machine: Machine) -> Iterator[str]:
         if "padded" in call.features and "attn_mask" in call.options:
             yield "does not support a mask together with seq_len_info"

@@ -119,3 +119,10 @@ def test_accepts(gpus, packages, call):
 )
 def test_refuses(gpus, packages, call, reason):
     assert reason in reasons(gpus, packages, call)
+
+
+def test_what_compiles_at_run_time_can_be_forbidden(monkeypatch):
+    monkeypatch.setenv("KERNEL_LOADER_JIT", "0")
+    assert "KERNEL_LOADER_JIT=0" in reasons(H100, TL, "")
+    assert "KERNEL_LOADER_JIT=0" in reasons(H100, FA4, "")
+    assert reasons(H100, f"{FA2} {FA4}", "sinks") == "flash-attn 2 does not support sinks"
