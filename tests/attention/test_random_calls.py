@@ -6,8 +6,6 @@ Set ATTENTION_EXAMPLES for a longer search. `RandomCall(seed)` rebuilds a failin
 import os
 
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 
 from kernel_loader import KernelLoader
 from kernel_loader.extensions.accuracy import mismatches, with_grad
@@ -35,9 +33,14 @@ def load(backend, monkeypatch):
 
 
 def for_seeds(count, check):
-    """A smaller seed gives no smaller call, so there is nothing to shrink."""
-    seeded = settings(max_examples=count, derandomize=True, deadline=None, phases=[Phase.generate])
-    seeded(given(seed=st.integers(0, 2**31))(check))()
+    """Reports every failing seed, since what they have in common points to the fault."""
+    failures = []
+    for seed in range(count):
+        try:
+            check(seed)
+        except Exception as error:
+            failures.append(f"seed {seed}: {type(error).__name__}: {error}")
+    assert not failures, "\n\n".join(failures)
 
 
 def test_flash_attention(load):

@@ -43,7 +43,6 @@ class Target(NamedTuple):
                 isa=None,
                 cxx_flags=(*flags, *WARNINGS, *self.flags),
                 include_dirs=folders,
-                prebuilt_dir=None,
             )
         with mock.patch.dict(os.environ, {"CXX": self.compiler} if self.compiler else {}):
             return jit.load([spec], opener=str)
