@@ -1,5 +1,7 @@
 """`sgd_step` in plain torch."""
 
+from __future__ import annotations  # torch 2.6 cannot trace a nested function's `X | None`
+
 import torch
 from torch import Tensor
 

@@ -166,3 +166,13 @@ def test_torch_func_grad():
     hidden, kernel = arguments.pop("hidden"), load("linear_cross_entropy")
     got = torch.func.grad(lambda rows: kernel(rows, **arguments))(hidden)
     assert_close(got, torch.func.grad(lambda rows: cases.textbook(rows, **arguments))(hidden))
+
+
+def test_chunked_reference_compiles(small_chunks):
+    kernel, case = load("linear_cross_entropy", "reference"), cases.head("traced", (200,), 4, 7)
+    compiled = torch.compile(lambda **given: kernel(**given), fullgraph=True, backend="aot_eager")
+    grads = []
+    for function in (compiled, cases.textbook):
+        arguments = with_grad(case.arguments("float32"), case.grad)
+        grads.append(torch.autograd.grad(function(**arguments), arguments["weight"]))
+    assert_close(*grads)
