@@ -61,16 +61,18 @@ def attend(
     q, k, v, mask, batch = operands
     attention = kernel("flash_attention") if attention is None else attention
     # Callers `view` the result, so it must lie in memory as torch's does: like the query.
-    heads_inside = query.dim() == 4 and q.stride(1) < q.stride(2) and q.shape[3] == v.shape[3]
-    if not heads_inside and mask is None and _heads_fold_into_batch(q, k, v):
-        shape = q.shape
+    shape, strides = q.shape, q.stride()
+    as_it_comes = shape[2] == 1 or (
+        batch is None and strides[1] < strides[2] and shape[3] == v.shape[3]
+    )
+    if not as_it_comes and mask is None and _heads_fold_into_batch(q, k, v):
         q, k, v = (x.view(-1, x.shape[2], 1, x.shape[3]) for x in (q, k, v))
         out = _top_left(attention, q, k, v, None, dropout_p, is_causal, scale)
         out = out.reshape(shape[0], shape[1], shape[2], -1)
     else:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         out = _top_left(attention, q, k, v, mask, dropout_p, is_causal, scale).transpose(1, 2)
-        out = out if heads_inside else out.contiguous()
+        out = out if as_it_comes else out.contiguous()
     return out if batch is None else out.view(*batch, *out.shape[2:])
 
 
@@ -85,20 +87,19 @@ def _top_left(
     scale: float | None,
 ) -> Tensor:
     """The kernel aligns causality bottom-right, which is the same on a square."""
-    side = min(q.shape[1], k.shape[1])
-    if causal and q.shape[1] > side:  # the queries below the square see every key
-        square = attention(q[:, :side], k, v, dropout_p=dropout_p, scale=scale, causal=True)
-        rest = attention(q[:, side:], k, v, dropout_p=dropout_p, scale=scale)
-        return torch.cat([square, rest], 1)
-    if causal and k.shape[1] > side:
-        k, v = k[:, :side], v[:, :side]
+    if causal and (queries := q.shape[1]) != (keys := k.shape[1]):
+        if queries > keys:  # those below the square see every key
+            square = attention(q[:, :keys], k, v, dropout_p=dropout_p, scale=scale, causal=True)
+            rest = attention(q[:, keys:], k, v, dropout_p=dropout_p, scale=scale)
+            return torch.cat([square, rest], 1)
+        k, v = k[:, :queries], v[:, :queries]
     out: Tensor = attention(q, k, v, None, None, mask, dropout_p, scale, causal)
     return out
 
 
 def _heads_fold_into_batch(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """With one head for each batch entry, the result is `(B, H, S, D)` in memory with no copy."""
-    if type(q) is not Tensor or not q.is_cpu or q.shape[1] != k.shape[1] or q.shape[2] == 1:
+    if type(q) is not Tensor or not q.is_cpu or q.shape[1] != k.shape[1]:
         return False
     return q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
 
@@ -141,26 +142,27 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, gqa: bool) -
             return None
         if mask is not None and mask.dtype not in (torch.bool, dtype, torch.float32):
             return None
+    if dtype not in _DTYPES or q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
+        return None
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    if dtype not in _DTYPES or min(len(q_shape), len(k_shape), len(v_shape)) < (3 if gqa else 2):
-        return None
-    if q_shape[-1] != k_shape[-1] or k_shape[-2] != v_shape[-2]:
-        return None
-    if q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
-        return None
-    if (
-        len(q_shape) == len(k_shape) == len(v_shape) == 4
-        and q_shape[0] == k_shape[0] == v_shape[0]
-        and k_shape[1] == v_shape[1]
-        and (q_shape[1] == k_shape[1] or (gqa and q_shape[1] % k_shape[1] == 0))
-    ):
-        fits = mask is None or _mask_fits(mask, (q_shape[0], q_shape[1], q_shape[2], k_shape[2]))
-        return (q, k, v, mask, None) if fits else None
+    if len(q_shape) == len(k_shape) == len(v_shape) == 4:
+        (batch, heads, queries, dim), (k_batch, kv_heads, keys, k_dim) = q_shape, k_shape
+        if (
+            (batch == k_batch == v_shape[0] and dim == k_dim)
+            and (kv_heads == v_shape[1] and keys == v_shape[2])
+            and (heads == kv_heads or (gqa and heads % kv_heads == 0))
+        ):
+            fits = mask is None or _mask_fits(mask, (batch, heads, queries, keys))
+            return (q, k, v, mask, None) if fits else None
     return _broadcast(q, k, v, mask, gqa)
 
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, gqa: bool) -> Operands | None:
     """Any number of batch dimensions, which may broadcast, merged into one."""
+    if min(q.dim(), k.dim(), v.dim()) < (3 if gqa else 2):
+        return None
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        return None
     rank = max(q.dim(), k.dim(), v.dim())
     q, k, v = (x[(None,) * (max(rank, 4) - x.dim())] for x in (q, k, v))
     heads = q.shape[-3] if gqa else max(q.shape[-3], k.shape[-3])

@@ -7,6 +7,7 @@ transformers = pytest.importorskip("transformers")
 
 from kernel_loader.integrations.transformers import register  # noqa: E402
 from kernel_loader.integrations.transformers._attention import attention  # noqa: E402
+from kernel_loader.integrations.transformers._masks import make_mask  # noqa: E402
 from tests.support import language_models as lm  # noqa: E402
 from tests.support.dropins import OURS, assert_near  # noqa: E402
 
@@ -50,6 +51,22 @@ def test_position_bias(served, run):
 def test_a_sliding_window_reaches_the_kernel_without_a_mask(served):
     lm.both_ways(lm.tiny("mistral"), lm.forward(None, torch.inference_mode), served)
     assert all(c.options["window"] == (4, 0) and "attn_mask" not in c.options for c in served)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(
+    ("q_offset", "kv_offset", "keys"), [(0, 0, 600), (0, 0, 900), (70, 31, 639)]
+)
+def test_a_long_band_equals_the_mask_of_transformers(padded, q_offset, kv_offset, keys):
+    masks = transformers.masking_utils
+    given = dict(batch_size=2, q_length=600, kv_length=keys, q_offset=q_offset, kv_offset=kv_offset)
+    given.update(mask_function=masks.sliding_window_causal_mask_function(40), local_size=40)
+    given.update(attention_mask=torch.rand(2, q_offset + 600) > (0.2 if padded else -1))
+    mask = make_mask(**given)
+    assert torch.equal(mask, masks.sdpa_mask(**given))
+    q, k = torch.randn(2, 1, 600, 8), torch.randn(2, 1, keys, 8)
+    noted, read = (attention(None, q, k, k, either)[0] for either in (mask, mask.clone()))
+    assert_near(noted, read)
 
 
 def test_the_empty_tail_of_a_static_cache_never_reaches_the_kernel(served):
