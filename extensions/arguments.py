@@ -1,6 +1,5 @@
 """Checks that every op's contract shares. They run on each call, so they are kept cheap."""
 
-import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ DTYPE_NAMES = {
 }
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDEX_DTYPES = (torch.int64, torch.int32)
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 _STRIDED = torch.strided
 
 
@@ -95,8 +95,8 @@ def finite_number(name: str, value: Any) -> float:
         if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat)):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
         value = float(value)
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} is {value}; it must be finite")
+    if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
+        raise ValueError(f"{name} is {value}; it must be finite in float32")
     return value  # type: ignore[no-any-return]
 
 

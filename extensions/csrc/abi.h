@@ -62,7 +62,9 @@ struct Tensor {
   }
   template <class T = char>
   T* at(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
-    return reinterpret_cast<T*>(data + offset(i, j, k, l) * item_bytes());
+    // As integers, because an empty tensor's data may be null.
+    const uintptr_t base = reinterpret_cast<uintptr_t>(data);
+    return reinterpret_cast<T*>(base + offset(i, j, k, l) * item_bytes());
   }
   // An element of an int32 or int64 tensor.
   int64_t index(int64_t i, int64_t j = 0) const {

@@ -36,8 +36,10 @@ def add_score_options(
         options["window"] = window
         features.append("window")
     if softcap is not None and (softcap := finite_number("softcap", softcap)) != 0:
-        if softcap < 0:
-            raise ValueError(f"softcap is {softcap}; it must be positive, or 0 for none")
+        if not 1e-30 <= softcap <= 1e30:  # beyond these, score / softcap leaves float32's range
+            raise ValueError(
+                f"softcap is {softcap}; it must be positive, from 1e-30 to 1e30, or 0 for none"
+            )
         options["softcap"] = softcap
         features.append("softcap")
     if alibi_slopes is not None:

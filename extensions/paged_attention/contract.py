@@ -70,7 +70,10 @@ def bind(
 
 def check_caches(k_cache: Tensor, v_cache: Tensor) -> None:
     check_dtype("k_cache", k_cache, FLOAT_DTYPES)
-    check_dtype("v_cache", v_cache, (k_cache.dtype,))
+    if v_cache.dtype != k_cache.dtype:
+        raise TypeError(
+            f"v_cache has dtype {dtype_name(v_cache)}, but k_cache has {dtype_name(k_cache)}"
+        )
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         if cache.dim() != 4 or 0 in cache.shape[1:]:
             raise ValueError(
