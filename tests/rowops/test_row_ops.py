@@ -199,10 +199,11 @@ def test_float16_statistics_neither_overflow_nor_lose_eps(backend):
     assert torch.equal(load("layer_norm", backend)(0 * ones, eps=1e-12), 0 * ones)
 
 
-def test_layer_norm_loses_nothing_to_a_large_mean():
-    x = Draw(0, torch.float32)(4, 1001) + 1e6
+@pytest.mark.parametrize(("mean", "std"), [(0.4, 1), (0.6, 1), (30, 1), (1e6, 1), (1e20, 1e15)])
+def test_layer_norm_loses_nothing_to_a_large_mean(mean, std):
+    x = Draw(0, torch.float32)(4, 1001, std=std) + mean
     assert_close(load("layer_norm")(x), cases_of("layer_norm").textbook(x.double()).float())
-    constant = torch.full((2, 1001), 1e6 / 3)
+    constant = torch.full((2, 1001), mean / 3)
     assert not load("layer_norm")(constant, eps=1e-12).any()
 
 
