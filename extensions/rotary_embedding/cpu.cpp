@@ -43,6 +43,7 @@ void turn_tokens(const RotaryArgs& args, int64_t first, int64_t end, Pair* cos) 
   for (int64_t token = first; token < end; ++token) {
     const int64_t b = token / length, s = token % length;
     const auto fetch = [&](const Tensor& table, Pair* to) KL_INLINE_LAMBDA {
+      if (!half) return;  // an empty table has no memory to point into
       widen<T>(table.dims == 2 ? table.at(s) : table.at(table.size[0] == 1 ? 0 : b, s), table.dtype,
                half, to);
       for (int64_t i = 0; kInterleaved && i < pairs; ++i) to[i] = natural<T>(to[i]);

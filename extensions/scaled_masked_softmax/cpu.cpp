@@ -21,18 +21,19 @@ struct NoMask {};
 
 // A bool mask selects rather than adds, so that a NaN under it has no effect.
 template <class T, class Mask>
-KL_INLINE Pair masked(Pair scores, const Mask* mask, int count) {
+KL_INLINE Pair masked(Pair scores, const Mask* row, int64_t i, int count) {
   if constexpr (std::is_same_v<Mask, NoMask>) {
     return scores;
   } else if constexpr (std::is_same_v<Mask, char>) {
     char some[kPairLanes] = {};
+    const char* mask = row + i;
     if (count != kPairLanes) mask = static_cast<const char*>(memcpy(some, mask, count));
     const UVec two = zero_extend(read<HalfBits>(mask));
     const IVec a = kEvenThenOdd<T> ? (two & 0xffu) == 0 : load_bytes(mask) == 0;
     const IVec b = kEvenThenOdd<T> ? two >> 8 == 0 : load_bytes(mask + kLanes) == 0;
     return {a ? splat(-kInfinity) : scores.a, b ? splat(-kInfinity) : scores.b};
   } else {
-    return scores + load_pair_as<T>(mask, count);
+    return scores + load_pair_as<T>(row + i, count);
   }
 }
 
@@ -41,7 +42,7 @@ template <class T, class Mask>
 float score_row(const T* x, const void* mask, float scale, int64_t n, Pair* scores) {
   Pair top = both(-kInfinity);
   for_each_pair(n, [&](int64_t i, int count) KL_INLINE_LAMBDA {
-    Pair s = masked<T>(load_pair(x + i, count) * scale, static_cast<const Mask*>(mask) + i, count);
+    Pair s = masked<T>(load_pair(x + i, count) * scale, static_cast<const Mask*>(mask), i, count);
     s = keep_first<T>(s, count, -kInfinity);
     pair_at(scores, i) = s;
     top = {max(s.a, top.a), max(s.b, top.b)};
