@@ -8,6 +8,7 @@ import argparse
 import functools
 import json
 import time
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,13 +41,12 @@ def prefill(length, model):
 
 
 def decode(length, model):
-    """The cache is filled at random: its values do not change the time, and prefill is slow."""
-    config, ids = model.config, tokens(1, 1)
-    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    shape = (2, 1, heads, length, config.hidden_size // config.num_attention_heads)
-    cache = transformers.DynamicCache(config=config)
-    for layer in range(config.num_hidden_layers):
-        cache.update(*torch.randn(shape, dtype=model.dtype), layer)
+    """The cache repeats a short prompt's: values do not change the time, and prefill is slow."""
+    ids, cache = tokens(1, 1), transformers.DynamicCache(config=model.config)
+    prompt = transformers.DynamicCache(config=model.config)
+    model(tokens(1, 16), past_key_values=prompt, logits_to_keep=1)
+    for index, layer in enumerate(prompt.layers):
+        cache.update(*(x.repeat(1, 1, length // 16, 1) for x in (layer.keys, layer.values)), index)
 
     def step():
         logits = model(ids, past_key_values=cache).logits
@@ -171,6 +171,7 @@ def main():
     torch.set_num_threads(arguments.threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # older ones need it
     register()
 
     rows = (measure(workload, dtype, arguments) for workload, dtype in chosen)
