@@ -9,6 +9,7 @@ import torch
 from kernel_loader import KernelLoader, SeqLenInfo
 from kernel_loader.extensions.accuracy import with_grad
 from kernel_loader.extensions.case import Draw
+from tests.attention.random_calls import RandomCall
 from tests.attention.tools import assert_same, inputs, results
 from tests.loader.toys import run_python
 
@@ -30,17 +31,27 @@ CALLS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("call", CALLS)
 def test_any_thread_count_gives_the_same_bits(attention, set_threads, call, dtype):
-    arguments = with_grad(CALLS[call](Draw(0, dtype)), [*"qkv", "attn_mask", "sinks"])
+    arguments = CALLS[call](Draw(0, dtype))
+    trainable = with_grad(arguments, [*"qkv", "attn_mask", "sinks"])  # takes another kernel
 
     def run(threads):
         set_threads(threads)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            return results(attention, arguments)
+            return results(attention, arguments) + results(attention, trainable)
 
     want = run(1)
     for threads in (2, 3, 7):
         assert_same(run(threads), want)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_thread_count_gives_the_same_bits_on_random_calls(attention, set_threads, seed):
+    arguments = with_grad(*RandomCall(seed).flash_attention())
+    set_threads(1)
+    want = results(attention, arguments)
+    set_threads(5)
+    assert_same(results(attention, arguments), want)
 
 
 def test_paged_attention_gives_the_same_bits_for_any_thread_count(draw, set_threads):
