@@ -7,7 +7,7 @@ import torch
 
 from kernel_loader._bench import rows
 from kernel_loader._bench.agreement import disagreement, observe
-from kernel_loader._bench.timing import Stopwatch
+from kernel_loader._bench.timing import Stopwatch, Timing
 from kernel_loader.extensions import builtin_ops
 from kernel_loader.extensions.case import Benchmark
 from kernel_loader.extensions.flash_attention.cases import attention_case
@@ -201,8 +201,10 @@ def test_probes_count_their_work_on_every_instruction_set(isa, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", rows.benchmarked_ops())
-def test_every_row_runs_and_its_rivals_agree(cli, op):
-    done = cli("bench", op, "--seconds", "0", "--dtype", "float32", "--json")
+def test_every_row_runs_and_its_rivals_agree(cli, op, monkeypatch):
+    monkeypatch.setattr(Stopwatch, "by_turns", lambda _, calls: dict.fromkeys(calls, Timing(1, 1)))
+    with torch.compiler.set_stance("force_eager"):  # compiling the rivals would take minutes
+        done = cli("bench", op, "--dtype", "float32", "--json")
     assert [
         (r["row"], r["skipped"], r["mismatches"])
         for r in done.json["rows"]
