@@ -50,6 +50,7 @@ class Contest:
             and not availability(extension, this_machine())
         }
         self._failures: dict[tuple[str, str], list[str]] = {}
+        self.unused = set(self._subjects)  # those that have served no sample so far
 
     def samples(self, dtypes: Sequence[str] | None) -> list[Sample]:
         """None if there is nothing to choose between."""
@@ -101,6 +102,7 @@ class Contest:
             except RefusalError:  # the loader passes over a broken one by itself, with a warning
                 continue
             if kernel is not None:
+                self.unused.discard(name)
                 yield name, timed_call(functools.partial(kernel, **arguments), arguments)
 
     def _admit(self, name: str, call: Thunk, given: Arguments, dtype: str, noted: bool) -> Entrant:

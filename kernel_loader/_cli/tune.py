@@ -3,6 +3,7 @@
 import argparse
 import errno
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from kernel_loader._cli import _options
@@ -89,6 +90,8 @@ def _measure_and_save(ops: list[str], args: argparse.Namespace) -> "list[Measure
             for sample in samples:
                 found += filter(None, [contest.measure(sample)])
                 bar.update()
+            for name in sorted(contest.unused) if samples else ():
+                bar.write(f"{name} served no sample call, so it was not timed", sys.stderr)
             if found:  # op by op, so that an interrupted run keeps what it finished
                 store.save(found, contest.packages())
             measurements += found

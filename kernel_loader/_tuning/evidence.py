@@ -46,8 +46,8 @@ class Evidence:
             m for m in measurements if m.size == size and self._features.issuperset(m.features)
         ]
         alike = [m for m in self._simpler if len(m.features) == len(self._features)]
-        # A class that was not measured, or is unknown as under torch.compile, needs every verdict.
-        self._deciding = alike if alike and size is not None else list(measurements)
+        # Without samples of the class, or without a size as under torch.compile, all must agree.
+        self._scopes = (alike if size is not None else [], measurements)
 
     def order(self, names: Sequence[str]) -> list[str]:
         """`names`, given by priority, with each that is measurably better moved ahead."""
@@ -62,7 +62,10 @@ class Evidence:
         return ordered
 
     def describe(self, name: str) -> str | None:
-        found = [(m.sample, entrant) for m in self._deciding if (entrant := m.entrant(name))]
+        scopes = (
+            [(m.sample, e) for m in scope if (e := m.entrant(name))] for scope in self._scopes
+        )
+        found = next(filter(None, scopes), [])
         if rejected := next((entrant.rejected for _, entrant in found if entrant.rejected), None):
             return f"rejected by tune: {rejected}"
         times = [f"{duration(entrant.seconds)} on {sample}" for sample, entrant in found]
@@ -74,7 +77,7 @@ class Evidence:
         return f"measured {', '.join(times[:_SAMPLES_SHOWN])}{more}{caveat}"
 
     def _overtakes(self, name: str, other: str) -> bool:
-        met = list(_meetings(self._deciding, name, other))
+        met = next(filter(None, (list(_meetings(s, name, other)) for s in self._scopes)), [])
         tried = {feature for measurement, _, _ in met for feature in measurement.features}
         if not met or not tried >= self._features or any(a.rejected for _, a, _ in met):
             return False

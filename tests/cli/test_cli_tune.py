@@ -114,6 +114,11 @@ def test_an_unusable_folder_is_an_error_before_anything_is_timed(tune, tmp_path)
     assert "KERNEL_LOADER_CACHE" in done.err
 
 
+def test_an_extension_that_accepts_no_sample_is_named(tune):
+    name = register("picky", head_dims=(64,))
+    assert f"{name} served no sample call" in tune().err
+
+
 def test_with_one_extension_there_is_nothing_to_store(tune):
     assert "nothing was measured" in tune().out
     assert store.find().path is None
@@ -130,12 +135,12 @@ def test_the_cache_command_keeps_the_times(cli, monkeypatch, tmp_path, action):
 SLOW_PLUGIN = """
 import time, torch, kernel_loader
 
-def rms_norm(x):
-    time.sleep(0.01)
-    return kernel_loader.KernelLoader().load("rms_norm_reference")(x)
+def rms_norm(x, **options):
+    time.sleep(0.05)
+    return kernel_loader.KernelLoader().load("rms_norm_reference")(x, **options)
 
 class Slow(kernel_loader.Extension):
-    name, priority, features = "rms_norm_slow", 100, ()
+    name, priority = "rms_norm_slow", 100
     def load(self):
         return rms_norm
 

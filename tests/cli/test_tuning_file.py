@@ -129,6 +129,11 @@ UNANIMOUS = [race("short", "causal", *B_WINS), race("long", "gqa", *B_WINS)]
         pytest.param(MIXED, None, "", "a", id="an unknown size needs every class"),
         pytest.param(UNANIMOUS, None, "causal", "b", id="an unknown size, all agreeing"),
         pytest.param(UNANIMOUS, "long", "causal gqa", "b", id="tried features, newly combined"),
+        pytest.param(
+            [*UNANIMOUS, MIXED[1]._replace(entrants=(Entrant("b", 1.0), Entrant("c", 1.0)))],
+            *("long", "", "b"),
+            id="they never met in its class",
+        ),
         pytest.param(UNANIMOUS, "long", "window", "a", id="an untried feature"),
         pytest.param([race("long", "", 1.05, 1.0)], "long", "", "a", id="within the noise"),
         pytest.param([race("long", "", 9, 1), MIXED[1]], "long", "", "a", id="one sample lost"),
