@@ -113,6 +113,7 @@ class Binding(NamedTuple):
                 include,
                 os.path.join(include, "torch", "csrc", "api", "include"),
                 sysconfig.get_path("include", "posix_prefix"),
+                *_separate_pybind11(include),
             ),
             library_dirs=(lib,),
         )
@@ -138,6 +139,16 @@ def binding_of(spec: BuildSpec) -> Binding:
         needs_python=includes(_PYTHON_HEADERS) or bool(module),
         module=expand(module[1] or module[2]) if module else None,
         namespaces=namespaces,
+    )
+
+
+def _separate_pybind11(torch_include: str) -> list[str]:
+    """PyPI's torch holds pybind11's headers; conda-forge's leaves them to pybind11's package."""
+    if os.path.isdir(os.path.join(torch_include, "pybind11")):
+        return []
+    found = importlib.util.find_spec("pybind11")
+    return (
+        [os.path.join(os.path.dirname(found.origin), "include")] if found and found.origin else []
     )
 
 
