@@ -17,19 +17,23 @@ KL_INLINE void exp_bounded(Vec (&x)[kCount]) {
   constexpr float kPolynomial[] = {0.00132647423f, 0.00967151798f, 0.0555073376f,
                                    0.24022242f,  0.693146978f,  1.f};
   Vec shifted[kCount], f[kCount];
-  auto each = [](auto step) KL_INLINE_LAMBDA {
+  auto each = [](Vec* results, auto step) KL_INLINE_LAMBDA {
     KL_UNROLL
-    for (int i = 0; i < kCount; ++i) step(i);
+    for (int i = 0; i < kCount; ++i) {
+      results[i] = step(i);
+      if (kCount > 1) pin(results[i]);
+    }
   };
-  each([&](int i) KL_INLINE_LAMBDA { x[i] = max(splat(-88.f), x[i]); });
-  each([&](int i) KL_INLINE_LAMBDA { shifted[i] = fma(x[i], splat(kLog2E), splat(kRound)); });
-  each([&](int i) KL_INLINE_LAMBDA { f[i] = fma(x[i], splat(kLog2E), kRound - shifted[i]); });
-  each([&](int i) KL_INLINE_LAMBDA { x[i] = splat(kPolynomial[0]); });
+  each(x, [&](int i) KL_INLINE_LAMBDA { return max(splat(-88.f), x[i]); });
+  each(shifted, [&](int i) KL_INLINE_LAMBDA { return fma(x[i], splat(kLog2E), splat(kRound)); });
+  each(f, [&](int i) KL_INLINE_LAMBDA { return fma(x[i], splat(kLog2E), kRound - shifted[i]); });
   KL_UNROLL
   for (int power = 1; power < 6; ++power) {
-    each([&](int i) KL_INLINE_LAMBDA { x[i] = fma(x[i], f[i], splat(kPolynomial[power])); });
+    each(x, [&](int i) KL_INLINE_LAMBDA {
+      return fma(power == 1 ? splat(kPolynomial[0]) : x[i], f[i], splat(kPolynomial[power]));
+    });
   }
-  each([&](int i) KL_INLINE_LAMBDA { x[i] *= Vec(UVec(shifted[i]) << 23); });
+  each(x, [&](int i) KL_INLINE_LAMBDA { return x[i] * Vec(UVec(shifted[i]) << 23); });
 }
 KL_INLINE Vec exp_bounded(Vec x) {
   Vec one[1] = {x};

@@ -26,6 +26,14 @@ namespace kl::KL_ISA {
 
 constexpr float kInfinity = __builtin_inff();
 
+// Computes x here, into a register. Otherwise g++ runs independent chains one after another, and
+// loads a value again at each use.
+KL_INLINE void pin([[maybe_unused]] Vec& x) {
+#if defined(__x86_64__) && !defined(__clang__)
+  if constexpr (sizeof(Vec) <= __BIGGEST_ALIGNMENT__) asm volatile("" : "+v"(x));
+#endif
+}
+
 KL_INLINE Vec to_float(IVec x) { return __builtin_convertvector(x, Vec); }
 KL_INLINE Vec abs(Vec x) { return Vec(UVec(x) & 0x7fffffffu); }
 

@@ -11,6 +11,9 @@ namespace kl::KL_ISA {
 namespace {
 
 constexpr int64_t kKeyBlock = 96;
+// Panels whose scores lie side by side, so that the products for dk and dv sum over enough rows.
+constexpr int kGroup = greater(1, 32 / kWidth);
+constexpr int kStride = kGroup * kTileVecs;
 
 struct Gradients {
   Tensor out, lse;  // given; lse is optional
@@ -27,11 +30,10 @@ struct Arguments {  // the tensors come first, so the problem's scalars end the 
 };
 
 template <class Math>
-struct BackwardPanel : Panel<Math> {
+struct BackwardPanel : Panel<Math, kStride> {
   Vec largest[kTileVecs], inverse_sum[kTileVecs];
   Vec delta[kTileVecs];  // the mean of the weights' gradients, under the weights
   float *grad_out_columns, *grad_q_columns;
-  Matrix q_rows, grad_out_rows;
 };
 
 template <class Math>
@@ -42,16 +44,18 @@ class BackwardTask {
   BackwardTask(const Problem& p, const Gradients& grad, int64_t panels, Scratch& scratch)
       : p_(p), grad_(grad), panels_(scratch.take<BackwardPanel<Math>>(panels)),
         prefetcher_(scratch.take<char*>(4 * kKeyBlock), p) {
-    auto rows_of = [&](int64_t length) {
-      return Matrix{scratch.take(kKeyBlock * padded_stride(length)), padded_stride(length)};
+    auto rows_of = [&](int64_t length, int64_t count = kKeyBlock) {
+      return Matrix{scratch.take(count * padded_stride(length)), padded_stride(length)};
     };
+    query_rows_ = rows_of(p.dim(), panels * kWidth);
+    grad_out_rows_ = rows_of(p.value_dim(), panels * kWidth);
     keys_along_ = rows_of(ceil_div(p.dim(), kDepth));
     values_along_ = rows_of(ceil_div(p.value_dim(), kDepth));
-    keys_across_ = rows_of(p.dim());
+    key_columns_ = rows_of(kKeyBlock / kDepth, round_up(p.dim(), kLanes));
     grad_keys_ = rows_of(p.dim());
     grad_values_ = rows_of(p.value_dim());
     for (Vec** buffer : {&weights_, &grad_scores_, &extra_}) {
-      *buffer = scratch.take<Vec>(kKeyBlock * kTileVecs);
+      *buffer = scratch.take<Vec>((kKeyBlock + kBatch) * kStride);
     }
     out_columns_ = scratch.take(columns_size(p.value_dim()));
     panel_memory_ = scratch.take(panels * panel_floats());
@@ -60,20 +64,22 @@ class BackwardTask {
   void run(const Chunk& chunk, const Turn& turn) {
     sequence_ = &chunk.sequence, kv_head_ = chunk.kv_head;
     const int64_t count = chunk.panels();
-    for (int64_t i = 0; i < count; ++i) {
-      start(panels_[i], chunk.panel(i), panel_memory_ + i * panel_floats());
-    }
+    for (int64_t i = 0; i < count; ++i) start(i, chunk.panel(i));
     for (Range block = chunk.block(kKeyBlock), after; !block.empty(); block = after) {
       after = chunk.block(kKeyBlock, block);
       const int64_t end = sequence_->keys.position(block.end - 1) + 1;
       if (grad_.mask) turn.wait_for(grad_.mask.stride[3] ? end : Turn::kEnd);
       Range touched{};
-      for (int64_t i = 0; i < count; ++i) {
-        const Visit visit = panels_[i].visit(block);
-        if (visit.keys.empty()) continue;
+      for (int64_t first = 0; first < count; first += kGroup) {
+        Group group{first, lesser<int64_t>(kGroup, count - first)};
+        for (int i = 0; i < group.size; ++i) {
+          group.visits[i] = panels_[first + i].visit(block);
+          group.keys = group.keys | group.visits[i].keys;
+        }
+        if (group.keys.empty()) continue;
         if (touched.empty()) start_block(chunk, block, after);
-        touched = touched | visit.keys;
-        differentiate(panels_[i], visit, visit.keys.begin - block.begin);
+        touched = touched | group.keys;
+        differentiate(group, block);
       }
       if (touched.empty()) continue;
       turn.wait_for(end);
@@ -90,29 +96,38 @@ class BackwardTask {
   }
 
  private:
-  int64_t panel_floats() const {
-    return 2 * columns_size(p_.dim()) + columns_size(p_.value_dim()) +
-           kWidth * (padded_stride(p_.dim()) + padded_stride(p_.value_dim()));
-  }
+  struct Group {
+    int64_t first, size;
+    Visit visits[kGroup] = {};
+    Range keys = {};  // of all its visits
+  };
 
-  void start(BackwardPanel<Math>& panel, Range rows, float* memory) {
-    Scratch scratch(reinterpret_cast<char*>(memory));
-    const int64_t q_stride = padded_stride(p_.dim()), out_stride = padded_stride(p_.value_dim());
-    panel.start(*sequence_, kv_head_, rows, scratch.take(columns_size(p_.dim())));
-    panel.grad_q_columns = scratch.take(columns_size(p_.dim()));
-    panel.grad_out_columns = scratch.take(columns_size(p_.value_dim()));
-    panel.q_rows = {scratch.take(kWidth * q_stride), q_stride};
-    panel.grad_out_rows = {scratch.take(kWidth * out_stride), out_stride};
+  // One panel's part of the buffers, from the first key of its visit.
+  struct Scores {
+    Vec *weights, *grads, *extra;
+  };
+
+  int64_t panel_floats() const { return 2 * columns_size(p_.dim()) + columns_size(p_.value_dim()); }
+
+  void start(int64_t index, Range rows) {
+    BackwardPanel<Math>& panel = panels_[index];
+    float* memory = panel_memory_ + index * panel_floats();
+    panel.start(*sequence_, kv_head_, rows, memory);
+    panel.grad_q_columns = memory + columns_size(p_.dim());
+    panel.grad_out_columns = memory + 2 * columns_size(p_.dim());
     memset(panel.grad_q_columns, 0, columns_size(p_.dim()) * sizeof(float));
 
     char* addresses[kWidth];
-    pack_across<Math, true>(panel.rows_of(p_.q, addresses), panel.q_rows);
-    pack_columns<FloatMath>(panel.rows_of(p_.unrounded_out(), addresses), 1, out_columns_);
+    const int64_t word = index * kWidth / kDepth;
+    pack_across<Math>(panel.rows_of(p_.q, addresses), query_rows_.from(word), FinitePart{});
+    pack_columns<FloatMath, Sum::kAlong>(panel.rows_of(p_.unrounded_out(), addresses),
+                                         {out_columns_, kWidth});
     const Rows grad_out = panel.rows_of(grad_.out, addresses);
-    pack_across<Math>(grad_out, panel.grad_out_rows);
-    pack_columns<FloatMath>(grad_out, 1, panel.grad_out_columns);
+    const Matrix columns{panel.grad_out_columns, kWidth};
+    pack_across<Math>(grad_out, grad_out_rows_.from(word));
+    pack_columns<FloatMath, Sum::kAlong>(grad_out, columns);
     for (int v = 0; v < panel.vecs; ++v) start_softmax(panel, v);
-    if (kDepth > 1) pack_columns<Math>(grad_out, 1, panel.grad_out_columns);
+    if (kDepth > 1) pack_columns<Math, Sum::kAlong>(grad_out, columns);
   }
 
   void start_softmax(BackwardPanel<Math>& panel, int v) {
@@ -144,7 +159,7 @@ class BackwardTask {
     char* rows[kKeyBlock];
     sequence_->key_rows(p_.k, kv_head_, block, rows);
     pack_along<Math>(Rows(rows, block.size(), p_.k), keys_along_);
-    pack_across<Math, true>(Rows(rows, block.size(), p_.k), keys_across_);
+    pack_columns<Math, Sum::kAcross>(Rows(rows, block.size(), p_.k), key_columns_, FinitePart{});
     sequence_->key_rows(p_.v, kv_head_, block, rows);
     pack_along<Math>(Rows(rows, block.size(), p_.v), values_along_);
     for (Matrix sums : {grad_keys_, grad_values_}) {
@@ -152,50 +167,75 @@ class BackwardTask {
     }
   }
 
-  static Matrix as_matrix(Vec* buffer) { return {reinterpret_cast<float*>(buffer), kWidth}; }
+  static Matrix as_matrix(Vec* buffer) { return {reinterpret_cast<float*>(buffer), kStride * kLanes}; }
 
-  void differentiate(BackwardPanel<Math>& panel, Visit visit, int64_t skipped) {
+  void differentiate(const Group& group, Range block) {
+    int rows = 0;
+    for (int i = 0; i < group.size; ++i) {
+      BackwardPanel<Math>& panel = panels_[group.first + i];
+      const Range own = group.visits[i].keys;
+      auto at = [&](int64_t key) { return (key - group.keys.begin) * kStride + i * kTileVecs; };
+      if (!own.empty()) {
+        const int64_t start = at(own.begin);
+        differentiate(panel, group.visits[i], own.begin - block.begin,
+                      {weights_ + start, grad_scores_ + start, extra_ + start});
+      }
+      for (const Range unseen : {Range{0, own.begin}, Range{own.end, kLongest}}) {
+        const Range keys = unseen & group.keys;
+        for (int64_t j = keys.begin; j < keys.end; ++j) {
+          for (int v = 0; v < kTileVecs; ++v) weights_[at(j) + v] = grad_scores_[at(j) + v] = Vec{};
+        }
+      }
+      rows += panel.rows;
+    }
+    const int64_t word = group.first * kWidth / kDepth, skipped = group.keys.begin - block.begin;
+    add_product(grad_scores_, group.keys.size(), rows, query_rows_.from(word), p_.dim(),
+                grad_keys_.from(skipped));
+    add_product(weights_, group.keys.size(), rows, grad_out_rows_.from(word), p_.value_dim(),
+                grad_values_.from(skipped));
+  }
+
+  // Leaves the weights and the scores' gradients in `scores`, and adds to the panel's dq.
+  void differentiate(BackwardPanel<Math>& panel, Visit visit, int64_t skipped, Scores scores) {
     const int64_t count = visit.keys.size();
-    panel.compute_scores(visit, keys_along_.from(skipped), weights_, prefetcher_, extra_);
-    multiply<Math, Layout::kPlain>(values_along_.from(skipped), {panel.grad_out_columns, kWidth},
-                                   as_matrix(grad_scores_), count, panel.vecs,
-                                   ceil_div(p_.value_dim(), kDepth), Assign{}, prefetcher_);
+    panel.compute_scores(visit, keys_along_.from(skipped), scores.weights, prefetcher_, scores.extra);
+    multiply<Math>(values_along_.from(skipped), {panel.grad_out_columns, kWidth},
+                   as_matrix(scores.grads), count, panel.vecs, ceil_div(p_.value_dim(), kDepth),
+                   Assign{}, prefetcher_);
     // The scale joins here unless the mask's gradient, which has none, must be taken first.
     const bool later = grad_.mask || p_.softcap;
     for (int v = 0; v < panel.vecs; ++v) {
       if (p_.dropout) {
-        through_softmax<true>(panel, v, visit.keys, later ? 1 : p_.scale);
+        through_softmax<true>(panel, v, visit.keys, later ? 1 : p_.scale, scores);
       } else {
-        through_softmax<false>(panel, v, visit.keys, later ? 1 : p_.scale);
+        through_softmax<false>(panel, v, visit.keys, later ? 1 : p_.scale, scores);
       }
     }
-    if (grad_.mask.dtype == Dtype::kF32) add_to_mask<float>(panel, visit.keys);
-    if (grad_.mask.dtype == Dtype::kF64) add_to_mask<double>(panel, visit.keys);
-    if (later) through_cap_and_scale(panel.vecs, count);
-
-    multiply<Math, Layout::kTransposed>(
-        keys_across_.from(skipped / kDepth), words_across(grad_scores_, panel.vecs, count),
-        {panel.grad_q_columns, kWidth}, p_.dim(), panel.vecs, ceil_div(count, kDepth), Add{}, prefetcher_);
-    add_product(grad_scores_, panel, panel.q_rows, p_.dim(), grad_keys_.from(skipped), count);
-    add_product(weights_, panel, panel.grad_out_rows, p_.value_dim(), grad_values_.from(skipped), count);
+    if (grad_.mask.dtype == Dtype::kF32) add_to_mask<float>(panel, visit.keys, scores);
+    if (grad_.mask.dtype == Dtype::kF64) add_to_mask<double>(panel, visit.keys, scores);
+    if (later) through_cap_and_scale(panel.vecs, count, scores);
+    multiply<Math>(key_columns_.from(0, skipped / kDepth), words_across(scores, panel.vecs, count),
+                   {panel.grad_q_columns, kWidth}, p_.dim(), panel.vecs, ceil_div(count, kDepth),
+                   Add{}, prefetcher_);
   }
 
   // Scores become weights, and the weights' gradients become the scores'.
   template <bool kDrops>
-  void through_softmax(const BackwardPanel<Math>& panel, int v, Range keys, float scale) {
+  __attribute__((noinline)) void through_softmax(const BackwardPanel<Math>& panel, int v, Range keys,
+                                                 float scale, Scores scores) {
     const Vec largest = panel.largest[v], inverse_sum = panel.inverse_sum[v], delta = panel.delta[v];
     const Dropout dropout = kDrops ? panel.dropout(v) : Dropout{};
     const Vec keep_scale = splat(p_.keep_scale());
-    Vec *weights = weights_ + v, *grads = grad_scores_ + v;
-    for (int64_t j = keys.size(); j % kBatch; ++j) weights[j * kTileVecs] = grads[j * kTileVecs] = Vec{};
+    Vec *weights = scores.weights + v, *grads = scores.grads + v;
+    for (int64_t j = keys.size(); j % kBatch; ++j) weights[j * kStride] = grads[j * kStride] = Vec{};
     for (int64_t j = 0; j < keys.size(); j += kBatch) {
       Vec batch[kBatch];
       KL_UNROLL
-      for (int i = 0; i < kBatch; ++i) batch[i] = weights[(j + i) * kTileVecs] - largest;
+      for (int i = 0; i < kBatch; ++i) batch[i] = weights[(j + i) * kStride] - largest;
       exp_bounded(batch);
       KL_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const int64_t at = (j + i) * kTileVecs;
+        const int64_t at = (j + i) * kStride;
         const Vec weight = batch[i] * inverse_sum;
         const Vec kept = kDrops ? dropout.apply(keep_scale, keys.begin + j + i) : Vec{};
         const Vec grad = (kDrops ? fma(grads[at], kept, -delta) : grads[at] - delta) * (weight * scale);
@@ -205,57 +245,56 @@ class BackwardTask {
     }
   }
 
-  void through_cap_and_scale(int vecs, int64_t count) {
+  void through_cap_and_scale(int vecs, int64_t count, Scores scores) {
     const Vec scale = splat(p_.scale);
     for (int v = 0; v < vecs; ++v) {
-      for (int64_t at = v; at < count * kTileVecs; at += kTileVecs) {
-        const Vec grad = grad_scores_[at];
-        grad_scores_[at] = grad == 0 ? grad : grad * (p_.softcap ? extra_[at] * scale : scale);
+      for (int64_t at = v; at < count * kStride; at += kStride) {
+        const Vec grad = scores.grads[at];
+        scores.grads[at] = grad == 0 ? grad : grad * (p_.softcap ? scores.extra[at] * scale : scale);
       }
     }
   }
 
-  template <class Sum>
-  void add_to_mask(const BackwardPanel<Math>& panel, Range keys) {
+  template <class Total>
+  void add_to_mask(const BackwardPanel<Math>& panel, Range keys, Scores scores) {
     int64_t columns[kKeyBlock];
     for (int64_t j = 0; j < keys.size(); ++j) {
       columns[j] = sequence_->keys.position(keys.begin + j) * grad_.mask.stride[3];
     }
     for (int i = 0; i < panel.rows; ++i) {
-      Sum* to = reinterpret_cast<Sum*>(sequence_->at_head_first(grad_.mask, panel.row[i]));
-      const float* from = as_matrix(grad_scores_).data + i;
-      for (int64_t j = 0; j < keys.size(); ++j) to[columns[j]] += from[j * kWidth];
+      Total* to = reinterpret_cast<Total*>(sequence_->at_head_first(grad_.mask, panel.row[i]));
+      const float* from = as_matrix(scores.grads).data + i;
+      for (int64_t j = 0; j < keys.size(); ++j) to[columns[j]] += from[j * kStride * kLanes];
     }
   }
 
-  // The buffer as words for a sum over keys.
-  Matrix words_across(Vec* buffer, int vecs, int64_t count) {
-    if (kDepth == 1) return as_matrix(buffer);
+  // The scores' gradients as words for a sum over keys.
+  static Matrix words_across(Scores scores, int vecs, int64_t count) {
+    if (kDepth == 1) return as_matrix(scores.grads);
     for (int64_t j = 0; j < count; j += kDepth) {
       for (int v = 0; v < vecs; ++v) {
         Vec x[kDepth] = {};
-        for (int k = 0; k < kDepth && j + k < count; ++k) x[k] = buffer[(j + k) * kTileVecs + v];
-        extra_[j / kDepth * kTileVecs + v] = Math::across(x);
+        for (int k = 0; k < kDepth && j + k < count; ++k) x[k] = scores.grads[(j + k) * kStride + v];
+        scores.extra[j / kDepth * kStride + v] = Math::across(x);
       }
     }
-    return as_matrix(extra_);
+    return as_matrix(scores.extra);
   }
 
-  // Adds to each key's row of `sums` its row of `buffer` times the panel's `rows`.
-  void add_product(Vec* buffer, const Panel<Math>& panel, Matrix rows, int64_t length, Matrix sums,
-                   int64_t count) {
-    for (int64_t j = 0; j < count && kDepth > 1; ++j) {
-      Vec* row = buffer + j * kTileVecs;
-      for (int v = 0; v < panel.vecs; v += kDepth) {
+  // Adds to each key's row of `sums` its row of `buffer` times `rows` rows of `factor`.
+  void add_product(Vec* buffer, int64_t keys, int rows, Matrix factor, int64_t length, Matrix sums) {
+    for (int64_t j = 0; j < keys && kDepth > 1; ++j) {
+      Vec* row = buffer + j * kStride;
+      for (int v = 0; v * kLanes < rows; v += kDepth) {
         Vec x[kDepth] = {};
-        for (int k = 0; k < kDepth && v + k < panel.vecs; ++k) x[k] = row[v + k];
+        for (int k = 0; k < kDepth && (v + k) * kLanes < rows; ++k) x[k] = row[v + k];
         row[v / kDepth] = Math::along(x);
       }
     }
     for (int64_t d = 0; d < length; d += kWidth) {
       const int vecs = ceil_div(lesser<int64_t>(kWidth, length - d), kLanes);
-      multiply<Math, Layout::kPlain>(as_matrix(buffer), rows.from(0, d), sums.from(0, d), count, vecs,
-                                     ceil_div(panel.rows, kDepth), Add{}, prefetcher_);
+      multiply<Math>(as_matrix(buffer), factor.from(0, d), sums.from(0, d), keys, vecs,
+                     ceil_div(rows, kDepth), Add{}, prefetcher_);
     }
   }
 
@@ -274,7 +313,7 @@ class BackwardTask {
   const Gradients& grad_;
   BackwardPanel<Math>* panels_;
   Prefetcher prefetcher_;
-  Matrix keys_along_, values_along_, keys_across_, grad_keys_, grad_values_;
+  Matrix keys_along_, values_along_, key_columns_, query_rows_, grad_out_rows_, grad_keys_, grad_values_;
   Vec *weights_, *grad_scores_;
   Vec* extra_;  // the softcap's derivatives, then the scores' gradients as words
   float *out_columns_, *panel_memory_;

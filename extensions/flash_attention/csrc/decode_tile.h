@@ -58,7 +58,8 @@ void dot_keys(const float* queries, Steps steps, HeadRows keys, HeadRows upcomin
       for (int t = 0; t < kKeys; ++t) x[t] = load_two(key[t] + column), prefetch_step(ahead[t] + column);
       KL_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const TwoVecs query = load_two(queries + r * steps.padded + d);
+        TwoVecs query = load_two(queries + r * steps.padded + d);
+        pin(query.first), pin(query.second);
         KL_UNROLL
         for (int t = 0; t < kKeys; ++t) {
           sums[r][t] = fma(query.second, x[t].second, fma(query.first, x[t].first, sums[r][t]));
@@ -75,7 +76,7 @@ void dot_keys(const float* queries, Steps steps, HeadRows keys, HeadRows upcomin
 
 // Adds to row r of `outputs`, from column `d` on, the sum of weights[r * kDecodeBlock + j] * value j.
 template <class T, int kRows, int kSteps = lesser(4, kDecodeSums / 2 / kRows)>
-void add_values(const float* weights, HeadRows values, HeadRows upcoming, int count, float* outputs,
+__attribute__((noinline)) void add_values(const float* weights, HeadRows values, HeadRows upcoming, int count, float* outputs,
                 Steps steps, int64_t d = 0) {
   const int64_t length = steps.padded;
   for (; d + kSteps * kStep <= length; d += kSteps * kStep) {

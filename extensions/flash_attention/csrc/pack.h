@@ -43,29 +43,54 @@ struct Rows {
 
 KL_INLINE int lanes_left(int64_t total, int64_t done) { return lesser<int64_t>(kLanes, total - done); }
 
-// Each row becomes a column of `to`, which is kWidth wide. Spare columns repeat the last row.
-template <class Math>
-void pack_columns(Rows rows, float scale, float* to) {
+// NaN and infinity become 0. In backward they have reached a product's other operand already,
+// unless they were masked and must have no effect.
+struct FinitePart {
+  KL_INLINE Vec operator()(Vec x) const { return abs(x) < kInfinity ? x : Vec{}; }
+};
+struct Scaled {
+  float scale;
+  KL_INLINE Vec operator()(Vec x) const { return x * scale; }
+};
+struct Unchanged {
+  KL_INLINE Vec operator()(Vec x) const { return x; }
+};
+
+// Which way a product will sum: along each of the rows, or across them.
+enum class Sum { kAlong, kAcross };
+
+// Each row becomes a column of `to`. Spare columns, up to a whole vector, repeat the last row.
+template <class Math, Sum kSum, class Change = Unchanged>
+void pack_columns(Rows rows, Matrix to, Change change = {}) {
+  constexpr int kMerged = kSum == Sum::kAcross ? Math::kDepth : 1;  // rows to a column
+  constexpr int kFolded = Math::kDepth / kMerged;                   // elements to a row of `to`
   rows.with_loaders([=](Range columns, auto get) KL_INLINE_LAMBDA {
-    for (int64_t first = 0; first < rows.count; first += kLanes) {
-      const char* from[kLanes];
+    for (int64_t first = 0; first < rows.count; first += kMerged * kLanes) {
+      const char* from[kMerged * kLanes];
       KL_UNROLL
-      for (int i = 0; i < kLanes; ++i) from[i] = rows.addresses[lesser(first + i, rows.count - 1)];
+      for (int i = 0; i < kMerged * kLanes; ++i) {
+        from[i] = rows.addresses[lesser(first + i, rows.count - 1)];
+      }
       for (int64_t d = columns.begin; d < columns.end; d += kLanes) {
         Vec x[kLanes];
         KL_UNROLL
-        for (int i = 0; i < kLanes; ++i) x[i] = get(from[i], d) * scale;
+        for (int i = 0; i < kLanes; ++i) {
+          Vec merged[Math::kDepth];
+          KL_UNROLL
+          for (int k = 0; k < kMerged; ++k) merged[k] = change(get(from[i * kMerged + k], d));
+          x[i] = kMerged > 1 ? Math::across(merged) : merged[0];
+        }
         transpose(x);
-        float* words = to + d / Math::kDepth * kWidth + first;
+        const Matrix words = to.from(d / kFolded, first / kMerged);
         KL_UNROLL
-        for (int i = 0; i < kLanes; i += Math::kDepth) {
-          store(words + i / Math::kDepth * kWidth, Math::across(x + i));
+        for (int i = 0; i < kLanes; i += kFolded) {
+          *words.vecs(i / kFolded) = kFolded > 1 ? Math::across(x + i) : x[i];
         }
       }
     }
   });
 }
-// The floats that `pack_columns` writes for rows of this length, at most.
+// The floats that a panel needs for rows of this length, packed as columns.
 constexpr int64_t columns_size(int64_t length) { return round_up(length, kLanes) * kWidth; }
 
 // The reverse, from floats, with each column times its factor. A factor of 0 gives exact zeros.
@@ -114,11 +139,9 @@ void pack_along(Rows rows, Matrix to) {
   });
 }
 
-// For a product that sums across the rows. With kFiniteOnly, NaN and infinity become 0: they
-// have reached the other operand already, unless they were masked and must have no effect.
-template <class Math, bool kFiniteOnly = false>
-void pack_across(Rows rows, Matrix to) {
-  if constexpr (Math::kDepth == 1 && !kFiniteOnly) return pack_along<Math>(rows, to);
+// For a product that sums across the rows.
+template <class Math, class Change = Unchanged>
+void pack_across(Rows rows, Matrix to, Change change = {}) {
   rows.with_loaders([=](Range columns, auto get) KL_INLINE_LAMBDA {
     for (int64_t i = 0; i < rows.count; i += Math::kDepth) {
       const char* from[Math::kDepth];
@@ -128,8 +151,7 @@ void pack_across(Rows rows, Matrix to) {
         Vec x[Math::kDepth];
         KL_UNROLL
         for (int k = 0; k < Math::kDepth; ++k) {
-          x[k] = i + k < rows.count ? get(from[k], d) : Vec{};
-          if (kFiniteOnly) x[k] = abs(x[k]) < kInfinity ? x[k] : Vec{};
+          x[k] = i + k < rows.count ? change(get(from[k], d)) : Vec{};
         }
         *words++ = Math::across(x);
       }

@@ -17,7 +17,8 @@ struct Visit {
   Range masked;  // those to which the caller's mask must be applied
 };
 
-template <class Math>
+// A row of scores starts kStride vectors after the one before.
+template <class Math, int kStride = kTileVecs>
 class Panel {
  public:
   int rows, vecs;
@@ -44,7 +45,8 @@ class Panel {
       }
     }
     char* addresses[kWidth];
-    pack_columns<Math>(rows_of(p.q, addresses), kScalesQueries ? p.scale : 1, queries);
+    pack_columns<Math, Sum::kAlong>(rows_of(p.q, addresses), {queries, kWidth},
+ Scaled{kScalesQueries ? float(p.scale) : 1});
   }
 
   Rows rows_of(const Tensor& x, char** addresses) const {
@@ -69,12 +71,12 @@ class Panel {
   // `cap_slopes`, if given, gets the derivative of each capped score.
   void compute_scores(Visit visit, Matrix keys, Vec* scores, Prefetcher& prefetcher, Vec* cap_slopes = nullptr) const {
     const Problem& p = sequence_->p;
-    const Matrix queries{queries_, kWidth}, to{reinterpret_cast<float*>(scores), kWidth};
+    const Matrix queries{queries_, kWidth}, to{reinterpret_cast<float*>(scores), kStride * kLanes};
     const int64_t count = visit.keys.size(), depth = ceil_div(p.dim(), Math::kDepth);
     if constexpr (kScalesQueries) {
-      multiply<Math, Layout::kPlain>(keys, queries, to, count, vecs, depth, Assign{}, prefetcher);
+      multiply<Math>(keys, queries, to, count, vecs, depth, Assign{}, prefetcher);
     } else {
-      multiply<Math, Layout::kPlain>(keys, queries, to, count, vecs, depth,
+      multiply<Math>(keys, queries, to, count, vecs, depth,
                                      AssignScaled{float(p.scale)}, prefetcher);
     }
     if (p.softcap) apply_softcap(count, scores, cap_slopes);
@@ -85,7 +87,7 @@ class Panel {
       });
     }
     if (!visit.masked.empty()) {
-      apply_mask(visit.masked, scores + (visit.masked.begin - first) * kTileVecs);
+      apply_mask(visit.masked, scores + (visit.masked.begin - first) * kStride);
     }
     // Only the band's two edges differ between rows.
     const int32_t left = p.left, right = p.right;
@@ -113,7 +115,7 @@ class Panel {
     for (int v = 0; v < vecs; ++v) {
       const IVec diagonal = read<IVec>(diagonals_ + v * kLanes);
       for (int64_t j = keys.begin; j < keys.end; ++j) {
-        Vec& score = scores[(j - first) * kTileVecs + v];
+        Vec& score = scores[(j - first) * kStride + v];
         score = changed(score, diagonal - int32_t(j), v);
       }
     }
@@ -122,7 +124,7 @@ class Panel {
   void apply_softcap(int64_t count, Vec* scores, Vec* cap_slopes) const {
     const float cap = sequence_->p.softcap, inverse = 1 / sequence_->p.softcap;
     for (int v = 0; v < vecs; ++v) {
-      for (int64_t at = v; at < count * kTileVecs; at += kTileVecs) {
+      for (int64_t at = v; at < count * kStride; at += kStride) {
         const Vec bent = tanh(scores[at] * inverse);
         scores[at] = bent * cap;
         if (cap_slopes) cap_slopes[at] = fma(-bent, bent, splat(1));
@@ -134,7 +136,7 @@ class Panel {
     const MaskRows mask = mask_rows();
     const Tensor& tensor = sequence_->p.mask;
     const bool one_row = tensor.stride[2] == 0 && (tensor.stride[1] == 0 || sequence_->p.group() == 1);
-    for (int64_t j = keys.begin; j < keys.end; j += kLanes, scores += kLanes * kTileVecs) {
+    for (int64_t j = keys.begin; j < keys.end; j += kLanes, scores += kLanes * kStride) {
       const int lanes = lanes_left(keys.end, j);
       Vec biases[kLanes];
       if (one_row) {
@@ -148,7 +150,7 @@ class Panel {
           transpose(biases);
         }
         for (int i = 0; i < lanes; ++i) {
-          scores[i * kTileVecs + v] = masked(scores[i * kTileVecs + v], biases[i]);
+          scores[i * kStride + v] = masked(scores[i * kStride + v], biases[i]);
         }
       }
     }

@@ -32,9 +32,9 @@ class ForwardTask {
         scores_(scratch.take<Vec>(kKeyBlock * kTileVecs)),
         prefetcher_(scratch.take<char*>(2 * (panels * kWidth + kKeyBlock)), p) {
     const int64_t key_stride = padded_stride(ceil_div(p.dim(), Math::kDepth));
-    const int64_t value_stride = padded_stride(p.value_dim());
+    const int64_t value_stride = padded_stride(block_length_ / Math::kDepth);
     keys_ = {scratch.take(block_length_ * key_stride), key_stride};
-    values_ = {scratch.take(block_length_ * value_stride), value_stride};
+    values_ = {scratch.take(round_up(p.value_dim(), kLanes) * value_stride), value_stride};
   }
 
   // `next`, if any, is the chunk that this thread will run next.
@@ -86,7 +86,7 @@ class ForwardTask {
     sequence.key_rows(p_.k, kv_head, block, rows);
     pack_along<Math>(Rows(rows, block.size(), p_.k), keys_);
     sequence.key_rows(p_.v, kv_head, block, rows);
-    pack_across<Math>(Rows(rows, block.size(), p_.v), values_);
+    pack_columns<Math, Sum::kAcross>(Rows(rows, block.size(), p_.v), values_);
   }
 
   void look_ahead(const Chunk& chunk, Range next_block, const Chunk* next) {
@@ -117,8 +117,8 @@ class ForwardTask {
       panel.sum[v] = fma(panel.sum[v], rescale[v], sum);
       panel.largest[v] = largest;
     }
-    multiply<Math, Layout::kTransposed>(
-        values_.from(skipped / Math::kDepth), {reinterpret_cast<float*>(scores_), kWidth},
+    multiply<Math>(
+        values_.from(0, skipped / Math::kDepth), {reinterpret_cast<float*>(scores_), kWidth},
         {panel.output, kWidth}, p_.value_dim(), panel.vecs, depth, RescaleAndAdd{rescale}, prefetcher_);
   }
 
@@ -135,7 +135,7 @@ class ForwardTask {
 
   // Replaces a column of scores by words of weights, and returns their sum before dropout.
   template <class Drop>
-  static KL_INLINE Vec exponentiate(Vec* scores, int64_t count, Vec largest, Drop drop) {
+  static __attribute__((noinline)) Vec exponentiate(Vec* scores, int64_t count, Vec largest, Drop drop) {
     for (int64_t j = count; j % kBatch; ++j) scores[j * kTileVecs] = splat(-kInfinity);
     Vec sum{};
     for (int64_t j = 0; j < count; j += kBatch) {

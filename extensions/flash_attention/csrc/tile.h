@@ -61,11 +61,8 @@ struct RescaleAndAdd {
   KL_INLINE void operator()(Vec& c, Vec sum, int v) const { c = fma(c, factors[v], sum); }
 };
 
-enum class Layout { kPlain, kTransposed };  // of A
-
-template <class Math, Layout kLayout, int kRows, int kVecs, class Finish>
+template <class Math, int kRows, int kVecs, class Finish>
 KL_INLINE void multiply_tile(Matrix a, Matrix b, Matrix c, int64_t depth, Finish finish) {
-  constexpr bool kPlain = kLayout == Layout::kPlain;
   Vec sums[kRows][kVecs] = {};
   const float* scalars = a.data;
   const float* vectors = b.data;
@@ -75,11 +72,11 @@ KL_INLINE void multiply_tile(Matrix a, Matrix b, Matrix c, int64_t depth, Finish
     for (int v = 0; v < kVecs; ++v) row[v] = load(vectors + v * kLanes);
     KL_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Vec scalar = splat(scalars[kPlain ? r * a.stride : r]);
+      const Vec scalar = splat(scalars[r * a.stride]);
       KL_UNROLL
       for (int v = 0; v < kVecs; ++v) sums[r][v] = Math::multiply_add(scalar, row[v], sums[r][v]);
     }
-    scalars += kPlain ? 1 : a.stride;
+    ++scalars;
     vectors += b.stride;
   }
   KL_UNROLL
@@ -90,28 +87,28 @@ KL_INLINE void multiply_tile(Matrix a, Matrix b, Matrix c, int64_t depth, Finish
 }
 
 // Covers the rows with tiles of nearly equal height: a low one could not hide the adder's latency.
-template <class Math, Layout kLayout, int kVecs, int kRows = kTileRows, class Finish>
+template <class Math, int kVecs, int kRows = kTileRows, class Finish>
 KL_INLINE void multiply_rows(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t tiles,
                              int64_t depth, Finish finish, Prefetcher& prefetcher) {
   for (; rows > (kRows - 1) * tiles; rows -= kRows, --tiles) {
     prefetcher.step();
-    multiply_tile<Math, kLayout, kRows, kVecs>(a, b, c, depth, finish);
-    a = kLayout == Layout::kPlain ? a.from(kRows) : a.from(0, kRows);
+    multiply_tile<Math, kRows, kVecs>(a, b, c, depth, finish);
+    a = a.from(kRows);
     c = c.from(kRows);
   }
   if constexpr (kRows > 1) {
-    if (rows) multiply_rows<Math, kLayout, kVecs, kRows - 1>(a, b, c, rows, tiles, depth, finish, prefetcher);
+    if (rows) multiply_rows<Math, kVecs, kRows - 1>(a, b, c, rows, tiles, depth, finish, prefetcher);
   }
 }
 
-// C (rows by vecs) from A (rows by depth, or its transpose) times B (depth by vecs), in words.
-template <class Math, Layout kLayout, int kVecs = kTileVecs, class Finish>
+// C (rows by vecs) from A (rows by depth) times B (depth by vecs), in words.
+template <class Math, int kVecs = kTileVecs, class Finish>
 __attribute__((noinline)) void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int vecs,
                                         int64_t depth, Finish finish, Prefetcher& prefetcher) {
   if constexpr (kVecs > 1) {
-    if (vecs < kVecs) return multiply<Math, kLayout, kVecs - 1>(a, b, c, rows, vecs, depth, finish, prefetcher);
+    if (vecs < kVecs) return multiply<Math, kVecs - 1>(a, b, c, rows, vecs, depth, finish, prefetcher);
   }
-  multiply_rows<Math, kLayout, kVecs>(a, b, c, rows, ceil_div(rows, kTileRows), depth, finish, prefetcher);
+  multiply_rows<Math, kVecs>(a, b, c, rows, ceil_div(rows, kTileRows), depth, finish, prefetcher);
 }
 
 }  // namespace kl::KL_ISA
