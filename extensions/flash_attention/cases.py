@@ -127,6 +127,8 @@ CASES = (
     _case("scale_negative", *_SMALL, scale=-0.4, causal=True),
     _case("scale_zero", *_SMALL, scale=0.0, causal=True),
     _case("large_scores", *_SMALL, std=6.0, return_lse=True),
+    _case("large_scores_one_query", 4, 1, 300, (2, 2), 128, std=4.0),
+    _case("large_scores_wide_head", 1, 50, 50, (2, 2), 512, std=4.0),
     _case("no_batch", 0, 5, 5, (2, 2), 8),
     _case("no_queries", 2, 0, 5, (2, 2), 8),
     _case("no_keys", 2, 5, 0, (2, 2), 8),

@@ -1,5 +1,6 @@
 // Backward. A task takes a chunk of panels through the keys, recomputing the weights from what
 // forward saved. It owns its rows of dq, and takes its turn to add to dk, dv and the mask's gradient.
+#include "csrc/pages.h"
 #include "csrc/simd/denormals.h"
 #include "csrc/threading.h"
 #include "flash_attention/csrc/chunk.h"
@@ -31,8 +32,8 @@ struct Arguments {  // the tensors come first, so the problem's scalars end the 
 
 template <class Math>
 struct BackwardPanel : Panel<Math, kStride> {
-  Vec largest[kTileVecs], inverse_sum[kTileVecs];
-  Vec delta[kTileVecs];  // the mean of the weights' gradients, under the weights
+  Vec largest[kTileVecs], inverse_sum[kTileVecs], grad_lse[kTileVecs];
+  Vec delta[kTileVecs];  // the mean of the weights' gradients, under the weights, less grad_lse
   float *grad_out_columns, *grad_q_columns;
 };
 
@@ -133,18 +134,23 @@ class BackwardTask {
   void start_softmax(BackwardPanel<Math>& panel, int v) {
     // Summed in the order of the weights' gradients: where one key has all the weight, they cancel.
     Vec delta{}, sinks{};
-    for (int64_t at = v * kLanes; at < p_.value_dim() * kWidth; at += kWidth) {
-      delta = fma(load(out_columns_ + at), load(panel.grad_out_columns + at), delta);
+    for (int64_t d = 0, run = sequence_->run_length(); d < p_.value_dim();) {
+      Vec part{};
+      for (const int64_t end = lesser(d + run, p_.value_dim()); d < end; ++d) {
+        const int64_t at = d * kWidth + v * kLanes;
+        part = fma(load(out_columns_ + at), load(panel.grad_out_columns + at), part);
+      }
+      delta += part;
     }
     const Row* rows = panel.row + v * kLanes;
     for (int i = 0; i < kLanes; ++i) {
       const char* saved = sequence_->at(p_.saved, rows[i]);
       panel.largest[v][i] = read<float>(saved);
       panel.inverse_sum[v][i] = read<float>(saved + sizeof(float));
-      if (grad_.lse) delta[i] -= read<float>(sequence_->at_head_first(grad_.lse, rows[i]));
+      panel.grad_lse[v][i] = grad_.lse ? read<float>(sequence_->at_head_first(grad_.lse, rows[i])) : 0;
       sinks[i] = sequence_->sink(rows[i]);
     }
-    panel.delta[v] = delta;
+    panel.delta[v] = delta -= panel.grad_lse[v];
     if (!grad_.sinks) return;
     const Vec shares = -exp_bounded(sinks - panel.largest[v]) * panel.inverse_sum[v] * delta;
     for (int i = 0; i < kLanes; ++i) write(sequence_->at_head_first(grad_.sinks, rows[i]), float(shares[i]));
@@ -199,9 +205,9 @@ class BackwardTask {
   void differentiate(BackwardPanel<Math>& panel, Visit visit, int64_t skipped, Scores scores) {
     const int64_t count = visit.keys.size();
     panel.compute_scores(visit, keys_along_.from(skipped), scores.weights, prefetcher_, scores.extra);
-    multiply<Math>(values_along_.from(skipped), {panel.grad_out_columns, kWidth},
+    multiply_in_runs<Math>(values_along_.from(skipped), {panel.grad_out_columns, kWidth},
                    as_matrix(scores.grads), count, panel.vecs, ceil_div(p_.value_dim(), kDepth),
-                   Assign{}, prefetcher_);
+                   sequence_->run_length(), prefetcher_);
     // The scale joins here unless the mask's gradient, which has none, must be taken first.
     const bool later = grad_.mask || p_.softcap;
     for (int v = 0; v < panel.vecs; ++v) {
@@ -223,10 +229,21 @@ class BackwardTask {
   template <bool kDrops>
   __attribute__((noinline)) void through_softmax(const BackwardPanel<Math>& panel, int v, Range keys,
                                                  float scale, Scores scores) {
-    const Vec largest = panel.largest[v], inverse_sum = panel.inverse_sum[v], delta = panel.delta[v];
+    const Vec largest = panel.largest[v], inverse_sum = panel.inverse_sum[v];
     const Dropout dropout = kDrops ? panel.dropout(v) : Dropout{};
     const Vec keep_scale = splat(p_.keep_scale());
     Vec *weights = scores.weights + v, *grads = scores.grads + v;
+    Vec delta = panel.delta[v];
+    if (sequence_->keys.count <= kKeyBlock) {
+      // With every key at hand, the mean comes from these very gradients, so their errors cancel.
+      delta = Vec{};
+      for (int64_t j = 0; j < keys.size(); ++j) {
+        const Vec weight = exp_bounded(weights[j * kStride] - largest) * inverse_sum;
+        const Vec kept = kDrops ? dropout.apply(weight * keep_scale, keys.begin + j) : weight;
+        delta = weight == 0 ? delta : fma(kept, grads[j * kStride], delta);
+      }
+      delta -= panel.grad_lse[v];
+    }
     for (int64_t j = keys.size(); j % kBatch; ++j) weights[j * kStride] = grads[j * kStride] = Vec{};
     for (int64_t j = 0; j < keys.size(); j += kBatch) {
       Vec batch[kBatch];
@@ -352,6 +369,7 @@ Error backward(Arguments arguments) {
   if (Error error = check(p, grad)) return error;
   if (extent.queries == 0) return nullptr;
   broadcast(grad.mask);
+  prefer_huge_pages(grad.q);
 
   // Chunks fix the order of the sums, so they depend on the shapes and never on the threads.
   const int64_t units = p.sequences() * p.kv_heads();

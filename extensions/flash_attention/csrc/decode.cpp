@@ -59,6 +59,9 @@ struct Block {
 
 template <class T>
 class DecodeTask {
+  // This block and the next stay in the second-level cache.
+  static constexpr int kBlock = kDecodeBlock * 2 / sizeof(T);
+
  public:
   DecodeTask(const Problem& p, const Plan& plan, Scratch& scratch)
       : p_(p),
@@ -77,9 +80,9 @@ class DecodeTask {
     for (bool more = find_block(keys, *block); more; std::swap(block, next)) {
       more = find_block(keys, *next);
       for (int64_t head = heads.begin; head < heads.end; ++head) {
-        const bool last = head + 1 == heads.end;
-        const HeadRows upcoming = rows_of(p_.k, (last && more ? next : block)->k, last ? heads.begin : head + 1);
-        attend(*block, head, upcoming);
+        const int64_t share = head - heads.begin;
+        attend(*block, head, more ? Streams{share_of(p_.k, next->k, share), share_of(p_.v, next->v, share)}
+                                  : Streams{idle(), idle()});
       }
     }
   }
@@ -114,7 +117,7 @@ class DecodeTask {
   // Takes from `keys` the next block in which the mask leaves anything.
   bool find_block(Range& keys, Block& block) const {
     while (!keys.empty()) {
-      Range range = Range{keys.begin, keys.begin + kDecodeBlock} & keys;
+      Range range = Range{keys.begin, keys.begin + kBlock} & keys;
       if (p_.mask && (range = all_mask_rows().scan(range).visible).empty()) {
         // Hidden keys come in long runs, which a longer scan crosses faster.
         const Range ahead = Range{keys.begin, keys.begin + 32 * kDecodeBlock} & keys;
@@ -138,6 +141,27 @@ class DecodeTask {
     return {addresses, int64_t(head * x.stride[2] * sizeof(T))};
   }
 
+  // While each head is attended, an equal share of the next block is fetched. Returns where that
+  // share starts if it is one run of memory; scattered rows are asked for at once instead.
+  uintptr_t share_of(const Tensor& x, char* const* tokens, int64_t share) const {
+    const int64_t bytes = x.size[3] * sizeof(T), heads = heads_.size();
+    auto row = [&](uint32_t i) {
+      const uint32_t n = share * kBlock + i;
+      const T* address = rows_of(x, tokens, heads_.begin + n % heads).template row<T>(n / heads);
+      return reinterpret_cast<uintptr_t>(address);
+    };
+    if (row(kBlock - 1) - row(0) == uintptr_t((kBlock - 1) * bytes)) return row(0);
+    for (int i = 0; i < kBlock && x.stride[3] == 1; ++i) {
+      for (int64_t byte = 0; byte < bytes; byte += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(row(i) + byte), 0, 2);
+      }
+    }
+    return idle();
+  }
+
+  // Somewhere harmless for a stream with nothing to fetch.
+  uintptr_t idle() const { return reinterpret_cast<uintptr_t>(copied_keys_); }
+
   // Contiguous, and padded with zeros to one step if it is shorter.
   static void copy_row(const void* row, const Tensor& x, T* copy) {
     memset(copy, 0, kStep * sizeof(T));
@@ -157,7 +181,7 @@ class DecodeTask {
     return {addresses, 0};
   }
 
-  void attend(const Block& block, int64_t head, HeadRows upcoming) {
+  void attend(const Block& block, int64_t head, Streams upcoming) {
     char *key_copies[kDecodeBlock], *value_copies[kDecodeBlock];
     const int count = block.keys.size();
     const HeadRows keys =
@@ -179,20 +203,22 @@ class DecodeTask {
   struct Pass {
     Range range;
     int64_t head, first_row;  // the head is counted from this task's first
-    HeadRows keys, values, upcoming;
+    HeadRows keys, values;
+    Streams upcoming;
   };
 
   template <int kRows>
   void attend_rows(const Pass& pass) {
     Vec products[kRows * kDecodeBlock], weights[kRows * kDecodeBlock / kLanes];
     const int count = pass.range.size();
+    Streams upcoming = pass.upcoming;
     const int64_t at = pass.head * plan_.rows + pass.first_row;
-    dot_keys<T, kRows>(queries_ + at * plan_.k.padded, plan_.k, pass.keys, pass.values,
+    dot_keys<T, kRows>(queries_ + at * plan_.k.padded, plan_.k, pass.keys, upcoming,
                        round_up(count, kLanes), products);
     for (int r = 0; r < kRows; ++r) {
       weigh(pass, pass.first_row + r, products + r * kDecodeBlock, weights + r * kDecodeBlock / kLanes);
     }
-    add_values<T, kRows>(reinterpret_cast<float*>(weights), pass.values, pass.upcoming, count,
+    add_values<T, kRows>(reinterpret_cast<float*>(weights), pass.values, upcoming, count,
                          results_.outputs + at * plan_.v.padded, plan_.v);
   }
 

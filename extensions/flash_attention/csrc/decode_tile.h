@@ -1,5 +1,5 @@
 // Decode's two products. The head dimension runs along the lanes, and K and V are read where they
-// lie. Memory sets the pace, so each product prefetches what the next will read, line for line.
+// lie. Memory sets the pace, so each prefetches as much as it reads.
 #pragma once
 
 #include "csrc/simd/transpose.h"
@@ -32,30 +32,38 @@ struct Steps {
   KL_INLINE int64_t column(int64_t d) const { return lesser(d, last); }
 };
 
-template <class T>
-KL_INLINE void prefetch_step(const T* from) {
-  KL_UNROLL
-  for (size_t byte = 0; byte < kStep * sizeof(T); byte += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(from) + byte, 0, 2);
+// Runs through the next block's K and V by turns, in address order, as fast as this block is read.
+struct Streams {
+  uintptr_t now, other;
+
+  template <int kBytes>
+  KL_INLINE void advance() {
+    KL_UNROLL
+    for (int byte = 0; byte < kBytes; byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(now + byte), 0, 2);
+    }
+    *this = {other, now + kBytes};
   }
-}
+};
 
 // products[r * kDecodeBlock + j] gets lanes that add up to row r of `queries` times key j.
 // It rounds `count` up to whole vectors, for which the rows must exist.
 template <class T, int kRows>
-void dot_keys(const float* queries, Steps steps, HeadRows keys, HeadRows upcoming, int count,
+void dot_keys(const float* queries, Steps steps, HeadRows keys, Streams& upcoming, int count,
               Vec* products) {
+  Streams streams = upcoming;
   constexpr int kKeys = lesser(4, kDecodeSums / (kRows == 3 ? 4 : kRows));
   for (int j = 0; j < count; j += kKeys) {
     Vec sums[kRows][kKeys] = {};
-    const T *key[kKeys], *ahead[kKeys];
+    const T* key[kKeys];
     KL_UNROLL
-    for (int t = 0; t < kKeys; ++t) key[t] = keys.row<T>(j + t), ahead[t] = upcoming.row<T>(j + t);
+    for (int t = 0; t < kKeys; ++t) key[t] = keys.row<T>(j + t);
     for (int64_t d = 0; d < steps.padded; d += kStep) {
       const int64_t column = steps.column(d);
       TwoVecs x[kKeys];
       KL_UNROLL
-      for (int t = 0; t < kKeys; ++t) x[t] = load_two(key[t] + column), prefetch_step(ahead[t] + column);
+      for (int t = 0; t < kKeys; ++t) x[t] = load_two(key[t] + column);
+      streams.advance<kKeys * kStep * sizeof(T)>();
       KL_UNROLL
       for (int r = 0; r < kRows; ++r) {
         TwoVecs query = load_two(queries + r * steps.padded + d);
@@ -72,20 +80,21 @@ void dot_keys(const float* queries, Steps steps, HeadRows keys, HeadRows upcomin
       for (int t = 0; t < kKeys; ++t) products[r * kDecodeBlock + j + t] = sums[r][t];
     }
   }
+  upcoming = streams;
 }
 
 // Adds to row r of `outputs`, from column `d` on, the sum of weights[r * kDecodeBlock + j] * value j.
 template <class T, int kRows, int kSteps = lesser(4, kDecodeSums / 2 / kRows)>
-__attribute__((noinline)) void add_values(const float* weights, HeadRows values, HeadRows upcoming, int count, float* outputs,
+__attribute__((noinline)) void add_values(const float* weights, HeadRows values, Streams streams, int count, float* outputs,
                 Steps steps, int64_t d = 0) {
   const int64_t length = steps.padded;
   for (; d + kSteps * kStep <= length; d += kSteps * kStep) {
     TwoVecs sums[kRows][kSteps] = {};
-    for (int j = 0; j < count; ++j) {
+    _Pragma("GCC unroll 2") for (int j = 0; j < count; ++j) {
+      streams.advance<kSteps * kStep * sizeof(T)>();
       KL_UNROLL
       for (int s = 0; s < kSteps; ++s) {
         const TwoVecs x = load_two(values.row<T>(j) + steps.column(d + s * kStep));
-        prefetch_step(upcoming.row<T>(j) + steps.column(d + s * kStep));
         KL_UNROLL
         for (int r = 0; r < kRows; ++r) {
           const Vec weight = splat(weights[r * kDecodeBlock + j]);
@@ -103,7 +112,7 @@ __attribute__((noinline)) void add_values(const float* weights, HeadRows values,
     }
   }
   if constexpr (kSteps > 1) {
-    if (d < length) add_values<T, kRows, kSteps / 2>(weights, values, upcoming, count, outputs, steps, d);
+    if (d < length) add_values<T, kRows, kSteps / 2>(weights, values, streams, count, outputs, steps, d);
   }
 }
 

@@ -74,7 +74,7 @@ class Panel {
     const Matrix queries{queries_, kWidth}, to{reinterpret_cast<float*>(scores), kStride * kLanes};
     const int64_t count = visit.keys.size(), depth = ceil_div(p.dim(), Math::kDepth);
     if constexpr (kScalesQueries) {
-      multiply<Math>(keys, queries, to, count, vecs, depth, Assign{}, prefetcher);
+      multiply_in_runs<Math>(keys, queries, to, count, vecs, depth, sequence_->run_length(), prefetcher);
     } else {
       multiply<Math>(keys, queries, to, count, vecs, depth,
                                      AssignScaled{float(p.scale)}, prefetcher);

@@ -95,6 +95,13 @@ struct Sequence {
   int64_t rows() const { return queries.count * p.group(); }
   int64_t diagonal(int64_t query) const { return query + keys.count - queries.count; }
 
+  // How many terms of a dot product to add up in one run. torch sums thin float32 products in
+  // short runs, and with large scores the accuracy rule leaves no room for doing worse.
+  int64_t run_length() const {
+    const bool thin = p.q.dtype == Dtype::kF32 && lesser(queries.count, keys.count) <= 16;
+    return !thin ? 128 : p.dim() > 128 ? 32 : 16;
+  }
+
   template <class Body>  // body(index from 0, row)
   KL_INLINE void for_each_row(int64_t kv_head, Range rows, Body body) const {
     const int64_t group = p.group();

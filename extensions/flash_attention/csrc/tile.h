@@ -111,4 +111,14 @@ __attribute__((noinline)) void multiply(Matrix a, Matrix b, Matrix c, int64_t ro
   multiply_rows<Math, kVecs>(a, b, c, rows, ceil_div(rows, kTileRows), depth, finish, prefetcher);
 }
 
+// As `multiply` with Assign, but adding up runs of the depth separately, which loses fewer bits.
+template <class Math>
+void multiply_in_runs(Matrix a, Matrix b, Matrix c, int64_t rows, int vecs, int64_t depth,
+                      int64_t run, Prefetcher& prefetcher) {
+  multiply<Math>(a, b, c, rows, vecs, lesser(run, depth), Assign{}, prefetcher);
+  for (int64_t k = run; k < depth; k += run) {
+    multiply<Math>(a.from(0, k), b.from(k), c, rows, vecs, lesser(run, depth - k), Add{}, prefetcher);
+  }
+}
+
 }  // namespace kl::KL_ISA
