@@ -75,7 +75,8 @@ struct Tensor {
 // torch's own thread pool, so that kernels link no threading library.
 struct Runtime {
   void (*gomp_parallel)(void (*)(void*), void*, unsigned, unsigned);
-  int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
+  int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*),
+                                void*);
   int64_t threads;
 };
 
@@ -107,8 +108,8 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // Exports `function` as kl_<name>, with the facts that Python checks before it calls.
 #define KL_EXPORT(name, Args, function)                                                   \
-  extern "C" __attribute__((visibility("default"))) const int64_t kl_##name##_abi[2] = {  \
-      kAbiVersion, sizeof(Args)};                                                         \
+  extern "C" __attribute__((visibility("default")))                                       \
+  const int64_t kl_##name##_abi[2] = {kAbiVersion, sizeof(Args)};                         \
   extern "C" __attribute__((visibility("default"))) Error kl_##name(const void* packed) { \
     return function(read<Args>(packed));                                                  \
   }

@@ -24,6 +24,10 @@ CALLS = {
         inputs(draw, 200, 200) | {"seq_len_info_q": SeqLenInfo.from_lengths([200, 77])}
     ),
     "decode": lambda draw: inputs(draw, 1, 5000, 1, (4, 1), 64),
+    "decode_mask_by_head": lambda draw: (
+        inputs(draw, 1, 500, 1, (8, 8), 64)
+        | {"attn_mask": (torch.arange(500) >= draw.integers(0, 200, 8, 1, 1)).float().log()}
+    ),
     "decode_dropout": lambda draw: inputs(draw, 2, 3000, 1, (2, 2), 64) | {"dropout_p": 0.3},
 }
 

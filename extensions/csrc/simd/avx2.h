@@ -22,7 +22,8 @@ KL_INLINE bool any(IVec mask) { return _mm256_movemask_ps(Vec(mask)); }
 KL_INLINE UVec zero_extend(HalfBits x) { return UVec(_mm256_cvtepu16_epi32(__m128i(x))); }
 KL_INLINE HalfBits truncate(UVec x) {  // each lane is below 2^16
   const __m256i both = __m256i(x);
-  return HalfBits(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+  return HalfBits(
+      _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
 }
 KL_INLINE Vec from_f16(HalfBits x) { return _mm256_cvtph_ps(__m128i(x)); }
 KL_INLINE HalfBits to_f16(Vec x) { return HalfBits(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
@@ -31,7 +32,9 @@ KL_INLINE IVec load_bytes(const char* from) {
 }
 
 // No masked moves: the stores are very slow on AMD, and emulators fault on the unused lanes.
-KL_INLINE Vec load_first(const float* from, int lanes) { return copy_first<Vec, float>(from, lanes); }
+KL_INLINE Vec load_first(const float* from, int lanes) {
+  return copy_first<Vec, float>(from, lanes);
+}
 KL_INLINE void store_first(float* to, Vec x, int lanes) { paste_first(to, x, lanes); }
 KL_INLINE HalfBits load_first_halves(const void* from, int lanes) {
   return copy_first<HalfBits, uint16_t>(from, lanes);

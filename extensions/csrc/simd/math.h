@@ -5,9 +5,10 @@
 
 namespace kl::KL_ISA {
 
-// e^x for x <= 88. Exactly 1 at 0, and exactly 0 below -87.7, so that a masked score weighs nothing.
-// The relative error grows by 1e-8 per unit of |x| (5e-8 with no FMA): less than the rounding of x.
-// Several vectors go step by step together: one alone is a chain too long for the CPU to overlap.
+// e^x for x <= 88. Exactly 1 at 0, and exactly 0 below -87.7, so that a masked score weighs
+// nothing. The relative error grows by 1e-8 per unit of |x| (5e-8 with no FMA): less than the
+// rounding of x. Several vectors go step by step together: one alone is a chain too long for the
+// CPU to overlap.
 template <int kCount>
 KL_INLINE void exp_bounded(Vec (&x)[kCount]) {
   constexpr float kLog2E = 1.44269504f;
@@ -15,7 +16,7 @@ KL_INLINE void exp_bounded(Vec (&x)[kCount]) {
   constexpr float kRound = 0x1.8p23f + 127;
   // 2^f on [-1/2, 1/2], from the highest power down.
   constexpr float kPolynomial[] = {0.00132647423f, 0.00967151798f, 0.0555073376f,
-                                   0.24022242f,  0.693146978f,  1.f};
+                                   0.24022242f,    0.693146978f,   1.f};
   Vec shifted[kCount], f[kCount];
   auto each = [](Vec* results, auto step) KL_INLINE_LAMBDA {
     KL_UNROLL

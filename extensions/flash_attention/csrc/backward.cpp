@@ -1,5 +1,6 @@
 // Backward. A task takes a chunk of panels through the keys, recomputing the weights from what
-// forward saved. It owns its rows of dq, and takes its turn to add to dk, dv and the mask's gradient.
+// forward saved. It owns its rows of dq, and takes its turn to add to dk, dv and the mask's
+// gradient.
 #include "csrc/pages.h"
 #include "csrc/simd/denormals.h"
 #include "csrc/threading.h"
@@ -43,7 +44,9 @@ class BackwardTask {
 
  public:
   BackwardTask(const Problem& p, const Gradients& grad, int64_t panels, Scratch& scratch)
-      : p_(p), grad_(grad), panels_(scratch.take<BackwardPanel<Math>>(panels)),
+      : p_(p),
+        grad_(grad),
+        panels_(scratch.take<BackwardPanel<Math>>(panels)),
         prefetcher_(scratch.take<char*>(4 * kKeyBlock), p) {
     auto rows_of = [&](int64_t length, int64_t count = kKeyBlock) {
       return Matrix{scratch.take(count * padded_stride(length)), padded_stride(length)};
@@ -147,13 +150,15 @@ class BackwardTask {
       const char* saved = sequence_->at(p_.saved, rows[i]);
       panel.largest[v][i] = read<float>(saved);
       panel.inverse_sum[v][i] = read<float>(saved + sizeof(float));
-      panel.grad_lse[v][i] = grad_.lse ? read<float>(sequence_->at_head_first(grad_.lse, rows[i])) : 0;
+      panel.grad_lse[v][i] =
+          grad_.lse ? read<float>(sequence_->at_head_first(grad_.lse, rows[i])) : 0;
       sinks[i] = sequence_->sink(rows[i]);
     }
     panel.delta[v] = delta -= panel.grad_lse[v];
     if (!grad_.sinks) return;
     const Vec shares = -exp_bounded(sinks - panel.largest[v]) * panel.inverse_sum[v] * delta;
-    for (int i = 0; i < kLanes; ++i) write(sequence_->at_head_first(grad_.sinks, rows[i]), float(shares[i]));
+    for (int i = 0; i < kLanes; ++i)
+      write(sequence_->at_head_first(grad_.sinks, rows[i]), float(shares[i]));
   }
 
   void start_block(const Chunk& chunk, Range block, Range next) {
@@ -173,7 +178,9 @@ class BackwardTask {
     }
   }
 
-  static Matrix as_matrix(Vec* buffer) { return {reinterpret_cast<float*>(buffer), kStride * kLanes}; }
+  static Matrix as_matrix(Vec* buffer) {
+    return {reinterpret_cast<float*>(buffer), kStride * kLanes};
+  }
 
   void differentiate(const Group& group, Range block) {
     int rows = 0;
@@ -204,10 +211,11 @@ class BackwardTask {
   // Leaves the weights and the scores' gradients in `scores`, and adds to the panel's dq.
   void differentiate(BackwardPanel<Math>& panel, Visit visit, int64_t skipped, Scores scores) {
     const int64_t count = visit.keys.size();
-    panel.compute_scores(visit, keys_along_.from(skipped), scores.weights, prefetcher_, scores.extra);
+    panel.compute_scores(visit, keys_along_.from(skipped), scores.weights, prefetcher_,
+                         scores.extra);
     multiply_in_runs<Math>(values_along_.from(skipped), {panel.grad_out_columns, kWidth},
-                   as_matrix(scores.grads), count, panel.vecs, ceil_div(p_.value_dim(), kDepth),
-                   sequence_->run_length(), prefetcher_);
+                           as_matrix(scores.grads), count, panel.vecs,
+                           ceil_div(p_.value_dim(), kDepth), sequence_->run_length(), prefetcher_);
     // The scale joins here unless the mask's gradient, which has none, must be taken first.
     const bool later = grad_.mask || p_.softcap;
     for (int v = 0; v < panel.vecs; ++v) {
@@ -227,8 +235,8 @@ class BackwardTask {
 
   // Scores become weights, and the weights' gradients become the scores'.
   template <bool kDrops>
-  __attribute__((noinline)) void through_softmax(const BackwardPanel<Math>& panel, int v, Range keys,
-                                                 float scale, Scores scores) {
+  __attribute__((noinline)) void through_softmax(const BackwardPanel<Math>& panel, int v,
+                                                 Range keys, float scale, Scores scores) {
     const Vec largest = panel.largest[v], inverse_sum = panel.inverse_sum[v];
     const Dropout dropout = kDrops ? panel.dropout(v) : Dropout{};
     const Vec keep_scale = splat(p_.keep_scale());
@@ -244,7 +252,8 @@ class BackwardTask {
       }
       delta -= panel.grad_lse[v];
     }
-    for (int64_t j = keys.size(); j % kBatch; ++j) weights[j * kStride] = grads[j * kStride] = Vec{};
+    for (int64_t j = keys.size(); j % kBatch; ++j)
+      weights[j * kStride] = grads[j * kStride] = Vec{};
     for (int64_t j = 0; j < keys.size(); j += kBatch) {
       Vec batch[kBatch];
       KL_UNROLL
@@ -255,7 +264,8 @@ class BackwardTask {
         const int64_t at = (j + i) * kStride;
         const Vec weight = batch[i] * inverse_sum;
         const Vec kept = kDrops ? dropout.apply(keep_scale, keys.begin + j + i) : Vec{};
-        const Vec grad = (kDrops ? fma(grads[at], kept, -delta) : grads[at] - delta) * (weight * scale);
+        const Vec grad =
+            (kDrops ? fma(grads[at], kept, -delta) : grads[at] - delta) * (weight * scale);
         grads[at] = weight == 0 ? Vec{} : grad;  // a hidden NaN must not spread
         weights[at] = kDrops ? weight * kept : weight;
       }
@@ -267,7 +277,8 @@ class BackwardTask {
     for (int v = 0; v < vecs; ++v) {
       for (int64_t at = v; at < count * kStride; at += kStride) {
         const Vec grad = scores.grads[at];
-        scores.grads[at] = grad == 0 ? grad : grad * (p_.softcap ? scores.extra[at] * scale : scale);
+        scores.grads[at] =
+            grad == 0 ? grad : grad * (p_.softcap ? scores.extra[at] * scale : scale);
       }
     }
   }
@@ -291,7 +302,8 @@ class BackwardTask {
     for (int64_t j = 0; j < count; j += kDepth) {
       for (int v = 0; v < vecs; ++v) {
         Vec x[kDepth] = {};
-        for (int k = 0; k < kDepth && j + k < count; ++k) x[k] = scores.grads[(j + k) * kStride + v];
+        for (int k = 0; k < kDepth && j + k < count; ++k)
+          x[k] = scores.grads[(j + k) * kStride + v];
         scores.extra[j / kDepth * kStride + v] = Math::across(x);
       }
     }
@@ -299,7 +311,8 @@ class BackwardTask {
   }
 
   // Adds to each key's row of `sums` its row of `buffer` times `rows` rows of `factor`.
-  void add_product(Vec* buffer, int64_t keys, int rows, Matrix factor, int64_t length, Matrix sums) {
+  void add_product(Vec* buffer, int64_t keys, int rows, Matrix factor, int64_t length,
+                   Matrix sums) {
     for (int64_t j = 0; j < keys && kDepth > 1; ++j) {
       Vec* row = buffer + j * kStride;
       for (int v = 0; v * kLanes < rows; v += kDepth) {
@@ -330,7 +343,8 @@ class BackwardTask {
   const Gradients& grad_;
   BackwardPanel<Math>* panels_;
   Prefetcher prefetcher_;
-  Matrix keys_along_, values_along_, key_columns_, query_rows_, grad_out_rows_, grad_keys_, grad_values_;
+  Matrix keys_along_, values_along_, key_columns_, query_rows_, grad_out_rows_, grad_keys_,
+      grad_values_;
   Vec *weights_, *grad_scores_;
   Vec* extra_;  // the softcap's derivatives, then the scores' gradients as words
   float *out_columns_, *panel_memory_;
@@ -389,14 +403,15 @@ Error backward(Arguments arguments) {
     using Task = BackwardTask<decltype(math)>;
     Scratch needed;
     Task(p, grad, chunk_panels, needed);
-    return parallel_tasks(p.runtime, tasks, 2.5 * extent.work, needed.bytes(), [&](int64_t task, char* memory) {
-      const Turn turn(task >= gap ? counters + task - gap : nullptr, counters + task);
-      const Chunk chunk(p, task % units, task / units, chunk_panels);
-      if (chunk.rows.empty()) return;
-      const FlushDenormals flush;
-      Scratch scratch(memory);
-      Task(p, grad, chunk_panels, scratch).run(chunk, turn);
-    });
+    return parallel_tasks(
+        p.runtime, tasks, 2.5 * extent.work, needed.bytes(), [&](int64_t task, char* memory) {
+          const Turn turn(task >= gap ? counters + task - gap : nullptr, counters + task);
+          const Chunk chunk(p, task % units, task / units, chunk_panels);
+          if (chunk.rows.empty()) return;
+          const FlushDenormals flush;
+          Scratch scratch(memory);
+          Task(p, grad, chunk_panels, scratch).run(chunk, turn);
+        });
   });
 }
 

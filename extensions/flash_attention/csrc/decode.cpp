@@ -26,9 +26,7 @@ struct Plan {
   Steps k, v;
 
   Plan(const Problem& p, const Extent& extent)
-      : rows(extent.queries * p.group()),
-        k(p.dim()),
-        v(p.value_dim()) {
+      : rows(extent.queries * p.group()), k(p.dim()), v(p.value_dim()) {
     // Where a token's heads lie together, a task takes them together and so reads in order.
     const bool interleaved = p.k.stride[2] < p.k.stride[1];
     const int64_t streams = p.sequences() * (interleaved ? 1 : p.kv_heads());
@@ -81,8 +79,9 @@ class DecodeTask {
       more = find_block(keys, *next);
       for (int64_t head = heads.begin; head < heads.end; ++head) {
         const int64_t share = head - heads.begin;
-        attend(*block, head, more ? Streams{share_of(p_.k, next->k, share), share_of(p_.v, next->v, share)}
-                                  : Streams{idle(), idle()});
+        attend(*block, head,
+               more ? Streams{share_of(p_.k, next->k, share), share_of(p_.v, next->v, share)}
+                    : Streams{idle(), idle()});
       }
     }
   }
@@ -94,7 +93,8 @@ class DecodeTask {
       sequence_->for_each_row(head, {0, count}, [&](int64_t i, Row row) {
         const int64_t at = (head - heads_.begin) * plan_.rows + i;
         rows_[at] = row;
-        if (p_.mask) mask_rows_[(head - heads_.begin) * count + i] = sequence_->at_head_first(p_.mask, row);
+        if (p_.mask)
+          mask_rows_[(head - heads_.begin) * count + i] = sequence_->at_head_first(p_.mask, row);
         results_.states[at] = {Vec{}, kLowest};
         // Where the last step repeats columns, the query has zeros.
         T* query = copied_keys_;
@@ -117,16 +117,19 @@ class DecodeTask {
   // Takes from `keys` the next block in which the mask leaves anything.
   bool find_block(Range& keys, Block& block) const {
     while (!keys.empty()) {
-      Range range = Range{keys.begin, keys.begin + kBlock} & keys;
-      if (p_.mask && (range = all_mask_rows().scan(range).visible).empty()) {
+      const Range range = Range{keys.begin, keys.begin + kBlock} & keys;
+      const Range seen = p_.mask ? all_mask_rows().scan(range).visible : range;
+      if (seen.empty()) {
         // Hidden keys come in long runs, which a longer scan crosses faster.
         const Range ahead = Range{keys.begin, keys.begin + 32 * kDecodeBlock} & keys;
         const Range visible = all_mask_rows().scan(ahead).visible;
-        keys.begin = visible.empty() ? ahead.end : visible.begin;
+        const int64_t hidden = (visible.begin - keys.begin) / kBlock * kBlock;
+        keys.begin = visible.empty() ? ahead.end : keys.begin + hidden;
         continue;
       }
+      // Where blocks begin must not depend on which heads share a task, or the bits would.
       keys.begin = range.end;
-      block.locate(*sequence_, range);
+      block.locate(*sequence_, {range.begin, seen.end});
       return true;
     }
     return false;
@@ -184,18 +187,25 @@ class DecodeTask {
   void attend(const Block& block, int64_t head, Streams upcoming) {
     char *key_copies[kDecodeBlock], *value_copies[kDecodeBlock];
     const int count = block.keys.size();
-    const HeadRows keys =
-        whole_rows(rows_of(p_.k, block.k, head), count, p_.k, plan_.k.padded, copied_keys_, key_copies);
+    const HeadRows keys = whole_rows(rows_of(p_.k, block.k, head), count, p_.k, plan_.k.padded,
+                                     copied_keys_, key_copies);
     const HeadRows values = whole_rows(rows_of(p_.v, block.v, head), count, p_.v, plan_.v.padded,
                                        copied_values_, value_copies);
     const int64_t rows = sequence_->rows();
     for (int64_t first = 0; first < rows; first += kDecodeRows) {
       const Pass pass{block.keys, head - heads_.begin, first, keys, values, upcoming};
       switch (rows - first) {
-        case 1: attend_rows<1>(pass); break;
-        case 2: attend_rows<2>(pass); break;
-        case 3: attend_rows<3>(pass); break;
-        default: attend_rows<kDecodeRows>(pass);
+        case 1:
+          attend_rows<1>(pass);
+          break;
+        case 2:
+          attend_rows<2>(pass);
+          break;
+        case 3:
+          attend_rows<3>(pass);
+          break;
+        default:
+          attend_rows<kDecodeRows>(pass);
       }
     }
   }
@@ -216,7 +226,8 @@ class DecodeTask {
     dot_keys<T, kRows>(queries_ + at * plan_.k.padded, plan_.k, pass.keys, upcoming,
                        round_up(count, kLanes), products);
     for (int r = 0; r < kRows; ++r) {
-      weigh(pass, pass.first_row + r, products + r * kDecodeBlock, weights + r * kDecodeBlock / kLanes);
+      weigh(pass, pass.first_row + r, products + r * kDecodeBlock,
+            weights + r * kDecodeBlock / kLanes);
     }
     add_values<T, kRows>(reinterpret_cast<float*>(weights), pass.values, upcoming, count,
                          results_.outputs + at * plan_.v.padded, plan_.v);
@@ -256,7 +267,8 @@ class DecodeTask {
     if (p_.softcap) score = tanh(score * float(1 / p_.softcap)) * float(p_.softcap);
     if (p_.slopes) score = with_alibi(score, distance, splat(sequence_->slope(row)));
     if (p_.mask) {
-      score = masked(score, all_mask_rows().bias(pass.head * sequence_->rows() + row_number, key, lanes));
+      score = masked(score,
+                     all_mask_rows().bias(pass.head * sequence_->rows() + row_number, key, lanes));
     }
     score = banded(score, distance, p_.left, p_.right);
     return lane_numbers() < lanes ? score : splat(-kInfinity);
@@ -275,7 +287,8 @@ class DecodeTask {
 
 // Writes one key head's outputs from its parts, which lie `step` rows apart.
 template <class T>
-void merge(const Sequence& sequence, int64_t kv_head, const Plan& plan, Partials first, int64_t step) {
+void merge(const Sequence& sequence, int64_t kv_head, const Plan& plan, Partials first,
+           int64_t step) {
   const Problem& p = sequence.p;
   sequence.for_each_row(kv_head, {0, sequence.rows()}, [&](int64_t i, Row row) {
     const float sink = sequence.sink(row);
@@ -332,39 +345,46 @@ Error decode_as(const Problem& p, const Extent& extent) {
 
   const int64_t tasks = p.sequences() * plan.parts * plan.head_groups;
   const double work = extent.work * (1 + 4.0 / plan.rows);
-  const Error error = parallel_tasks(p.runtime, tasks, work, needed.bytes(), [&](int64_t task, char* memory) {
-    const int64_t first_head = task % plan.head_groups * plan.heads_per_task;
-    const Range heads{first_head, lesser(first_head + plan.heads_per_task, p.kv_heads())};
-    const int64_t part = task / plan.head_groups % plan.parts;
-    const Sequence sequence(p, task / plan.head_groups / plan.parts);
-    if (sequence.rows() == 0) return;
-    const Range band = sequence.band({0, sequence.rows()});
-    const int64_t length = round_up(ceil_div(greater<int64_t>(band.size(), 0), plan.parts), kDecodeBlock);
-    const Range keys = Range{band.begin + part * length, band.begin + (part + 1) * length} & band;
+  const Error error =
+      parallel_tasks(p.runtime, tasks, work, needed.bytes(), [&](int64_t task, char* memory) {
+        const int64_t first_head = task % plan.head_groups * plan.heads_per_task;
+        const Range heads{first_head, lesser(first_head + plan.heads_per_task, p.kv_heads())};
+        const int64_t part = task / plan.head_groups % plan.parts;
+        const Sequence sequence(p, task / plan.head_groups / plan.parts);
+        if (sequence.rows() == 0) return;
+        const Range band = sequence.band({0, sequence.rows()});
+        const int64_t length =
+            round_up(ceil_div(greater<int64_t>(band.size(), 0), plan.parts), kDecodeBlock);
+        const Range keys =
+            Range{band.begin + part * length, band.begin + (part + 1) * length} & band;
 
-    const FlushDenormals flush;
-    Scratch scratch(memory);
-    Partials results = take_partials(scratch, plan, own_rows);
-    if (split) results = from_row(partials, plan, plan.slot(p, sequence.number, part, heads.begin));
-    DecodeTask<T>(p, plan, scratch).run(sequence, heads, keys, results);
-    for (int64_t head = heads.begin; head < heads.end && !split; ++head) {
-      merge<T>(sequence, head, plan, from_row(results, plan, (head - heads.begin) * plan.rows), 0);
-    }
-  });
+        const FlushDenormals flush;
+        Scratch scratch(memory);
+        Partials results = take_partials(scratch, plan, own_rows);
+        if (split)
+          results = from_row(partials, plan, plan.slot(p, sequence.number, part, heads.begin));
+        DecodeTask<T>(p, plan, scratch).run(sequence, heads, keys, results);
+        for (int64_t head = heads.begin; head < heads.end && !split; ++head) {
+          merge<T>(sequence, head, plan, from_row(results, plan, (head - heads.begin) * plan.rows),
+                   0);
+        }
+      });
   if (error || !split) return error;
-  return parallel_tasks(p.runtime, p.sequences() * p.kv_heads(), 4.0 * shared_rows * plan.v.padded, 0,
-                        [&](int64_t unit, char*) {
-    const int64_t n = unit / p.kv_heads(), head = unit % p.kv_heads();
-    const FlushDenormals flush;
-    merge<T>(Sequence(p, n), head, plan, from_row(partials, plan, plan.slot(p, n, 0, head)),
-             p.kv_heads() * plan.rows);
-  });
+  return parallel_tasks(p.runtime, p.sequences() * p.kv_heads(), 4.0 * shared_rows * plan.v.padded,
+                        0, [&](int64_t unit, char*) {
+                          const int64_t n = unit / p.kv_heads(), head = unit % p.kv_heads();
+                          const FlushDenormals flush;
+                          merge<T>(Sequence(p, n), head, plan,
+                                   from_row(partials, plan, plan.slot(p, n, 0, head)),
+                                   p.kv_heads() * plan.rows);
+                        });
 }
 
 }  // namespace
 
 Error decode(const Problem& p, const Extent& extent) {
-  return with_float_type(p.q.dtype, [&](auto type) { return decode_as<decltype(type)>(p, extent); });
+  return with_float_type(p.q.dtype,
+                         [&](auto type) { return decode_as<decltype(type)>(p, extent); });
 }
 
 }  // namespace kl::KL_ISA

@@ -83,14 +83,16 @@ void dot_keys(const float* queries, Steps steps, HeadRows keys, Streams& upcomin
   upcoming = streams;
 }
 
-// Adds to row r of `outputs`, from column `d` on, the sum of weights[r * kDecodeBlock + j] * value j.
+// Adds to row r of `outputs`, from column `d` on, the sum of weights[r * kDecodeBlock + j] * value
+// j.
 template <class T, int kRows, int kSteps = lesser(4, kDecodeSums / 2 / kRows)>
-__attribute__((noinline)) void add_values(const float* weights, HeadRows values, Streams streams, int count, float* outputs,
-                Steps steps, int64_t d = 0) {
+__attribute__((noinline)) void add_values(const float* weights, HeadRows values, Streams streams,
+                                          int count, float* outputs, Steps steps, int64_t d = 0) {
   const int64_t length = steps.padded;
   for (; d + kSteps * kStep <= length; d += kSteps * kStep) {
     TwoVecs sums[kRows][kSteps] = {};
-    _Pragma("GCC unroll 2") for (int j = 0; j < count; ++j) {
+    _Pragma("GCC unroll 2")
+    for (int j = 0; j < count; ++j) {
       streams.advance<kSteps * kStep * sizeof(T)>();
       KL_UNROLL
       for (int s = 0; s < kSteps; ++s) {
@@ -98,7 +100,8 @@ __attribute__((noinline)) void add_values(const float* weights, HeadRows values,
         KL_UNROLL
         for (int r = 0; r < kRows; ++r) {
           const Vec weight = splat(weights[r * kDecodeBlock + j]);
-          sums[r][s] = {fma(weight, x.first, sums[r][s].first), fma(weight, x.second, sums[r][s].second)};
+          sums[r][s] = {fma(weight, x.first, sums[r][s].first),
+                        fma(weight, x.second, sums[r][s].second)};
         }
       }
     }
@@ -112,7 +115,8 @@ __attribute__((noinline)) void add_values(const float* weights, HeadRows values,
     }
   }
   if constexpr (kSteps > 1) {
-    if (d < length) add_values<T, kRows, kSteps / 2>(weights, values, streams, count, outputs, steps, d);
+    if (d < length)
+      add_values<T, kRows, kSteps / 2>(weights, values, streams, count, outputs, steps, d);
   }
 }
 

@@ -99,7 +99,8 @@ struct MaskRows {
     return with_float_type(mask.dtype, [&](auto type) {
       using T = decltype(type);
       T values[kLanes] = {};
-      for (int lane = 0; lane < lanes; ++lane) values[lane] = read<T>(row + element(lane) * sizeof(T));
+      for (int lane = 0; lane < lanes; ++lane)
+        values[lane] = read<T>(row + element(lane) * sizeof(T));
       return load(values);
     });
   }

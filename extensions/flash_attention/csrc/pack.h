@@ -13,7 +13,11 @@ struct Rows {
   int64_t length, stride;  // of each row, in elements
 
   Rows(char* const* addresses, int64_t count, const Tensor& x)
-      : addresses(addresses), count(count), dtype(x.dtype), length(x.size[3]), stride(x.stride[3]) {}
+      : addresses(addresses),
+        count(count),
+        dtype(x.dtype),
+        length(x.size[3]),
+        stride(x.stride[3]) {}
 
   // Calls `body(columns, get)` for the whole steps of contiguous rows, and again for all that is
   // left. `get(row, column)` loads a vector, with zeros past the row's end.
@@ -27,9 +31,8 @@ struct Rows {
       });
     });
     if (whole == length) return;
-    body(Range{whole, length}, [this](const char* row, int64_t column) KL_INLINE_LAMBDA {
-      return load_anyhow(row, column);
-    });
+    body(Range{whole, length}, [this](const char* row, int64_t column)
+                                   KL_INLINE_LAMBDA { return load_anyhow(row, column); });
   }
 
   __attribute__((noinline)) Vec load_anyhow(const char* row, int64_t column) const {
@@ -41,7 +44,9 @@ struct Rows {
   }
 };
 
-KL_INLINE int lanes_left(int64_t total, int64_t done) { return lesser<int64_t>(kLanes, total - done); }
+KL_INLINE int lanes_left(int64_t total, int64_t done) {
+  return lesser<int64_t>(kLanes, total - done);
+}
 
 // NaN and infinity become 0. In backward they have reached a product's other operand already,
 // unless they were masked and must have no effect.
@@ -129,7 +134,8 @@ void pack_along(Rows rows, Matrix to) {
     for (int64_t i = 0; i < rows.count; ++i) {
       const char* row = rows.addresses[i];
       Vec* words = to.vecs(i) + columns.begin / kStep;
-      _Pragma("GCC unroll 4") for (int64_t d = columns.begin; d < columns.end; d += kStep) {
+      _Pragma("GCC unroll 4")
+      for (int64_t d = columns.begin; d < columns.end; d += kStep) {
         Vec x[Math::kDepth];
         KL_UNROLL
         for (int k = 0; k < Math::kDepth; ++k) x[k] = get(row, d + k * kLanes);
@@ -145,7 +151,8 @@ void pack_across(Rows rows, Matrix to, Change change = {}) {
   rows.with_loaders([=](Range columns, auto get) KL_INLINE_LAMBDA {
     for (int64_t i = 0; i < rows.count; i += Math::kDepth) {
       const char* from[Math::kDepth];
-      for (int k = 0; k < Math::kDepth; ++k) from[k] = rows.addresses[lesser(i + k, rows.count - 1)];
+      for (int k = 0; k < Math::kDepth; ++k)
+        from[k] = rows.addresses[lesser(i + k, rows.count - 1)];
       Vec* words = to.vecs(i / Math::kDepth) + columns.begin / kLanes;
       for (int64_t d = columns.begin; d < columns.end; d += kLanes) {
         Vec x[Math::kDepth];

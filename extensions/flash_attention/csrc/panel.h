@@ -44,9 +44,11 @@ class Panel {
         keys_low_[i] = key, keys_high_[i] = key >> 32;
       }
     }
+    // The queries take the scale where that rounds nothing, which saves a multiply per score.
+    const float early = is_power_of_two(p.scale) ? p.scale : 1;
+    scale_ = is_power_of_two(p.scale) ? 1 : p.scale;
     char* addresses[kWidth];
-    pack_columns<Math, Sum::kAlong>(rows_of(p.q, addresses), {queries, kWidth},
- Scaled{kScalesQueries ? float(p.scale) : 1});
+    pack_columns<Math, Sum::kAlong>(rows_of(p.q, addresses), {queries, kWidth}, Scaled{early});
   }
 
   Rows rows_of(const Tensor& x, char** addresses) const {
@@ -69,15 +71,19 @@ class Panel {
 
   // Fills one row of `scores` for each key; `keys` holds their rows, packed along. With a softcap,
   // `cap_slopes`, if given, gets the derivative of each capped score.
-  void compute_scores(Visit visit, Matrix keys, Vec* scores, Prefetcher& prefetcher, Vec* cap_slopes = nullptr) const {
+  void compute_scores(Visit visit, Matrix keys, Vec* scores, Prefetcher& prefetcher,
+                      Vec* cap_slopes = nullptr) const {
     const Problem& p = sequence_->p;
     const Matrix queries{queries_, kWidth}, to{reinterpret_cast<float*>(scores), kStride * kLanes};
     const int64_t count = visit.keys.size(), depth = ceil_div(p.dim(), Math::kDepth);
-    if constexpr (kScalesQueries) {
-      multiply_in_runs<Math>(keys, queries, to, count, vecs, depth, sequence_->run_length(), prefetcher);
+    const int64_t run = sequence_->run_length();
+    if (scale_ == 1 || depth > run) {
+      multiply_in_runs<Math>(keys, queries, to, count, vecs, depth, run, prefetcher);
+      for (int64_t j = 0; j < count && scale_ != 1; ++j) {
+        for (int v = 0; v < vecs; ++v) scores[j * kStride + v] *= scale_;
+      }
     } else {
-      multiply<Math>(keys, queries, to, count, vecs, depth,
-                                     AssignScaled{float(p.scale)}, prefetcher);
+      multiply<Math>(keys, queries, to, count, vecs, depth, AssignScaled{scale_}, prefetcher);
     }
     if (p.softcap) apply_softcap(count, scores, cap_slopes);
     const int64_t first = visit.keys.begin;
@@ -101,8 +107,7 @@ class Panel {
   }
 
  private:
-  // Scaling would round packed bfloat16 queries.
-  static constexpr bool kScalesQueries = Math::kDepth == 1;
+  static bool is_power_of_two(float x) { return (read<uint32_t>(&x) & 0x7fffff) == 0; }
 
   static Range whole_words(Range keys) {
     return keys.empty() ? Range{} : Range{keys.begin / Math::kDepth * Math::kDepth, keys.end};
@@ -135,7 +140,8 @@ class Panel {
   void apply_mask(Range keys, Vec* scores) const {
     const MaskRows mask = mask_rows();
     const Tensor& tensor = sequence_->p.mask;
-    const bool one_row = tensor.stride[2] == 0 && (tensor.stride[1] == 0 || sequence_->p.group() == 1);
+    const bool one_row =
+        tensor.stride[2] == 0 && (tensor.stride[1] == 0 || sequence_->p.group() == 1);
     for (int64_t j = keys.begin; j < keys.end; j += kLanes, scores += kLanes * kStride) {
       const int lanes = lanes_left(keys.end, j);
       Vec biases[kLanes];
@@ -158,6 +164,7 @@ class Panel {
 
   const Sequence* sequence_;
   float* queries_;
+  float scale_;  // what the scores still lack
   int64_t kv_head_;
   Range range_, band_;
   int32_t diagonals_[kWidth];

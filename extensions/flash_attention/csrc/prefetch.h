@@ -25,7 +25,9 @@ class Prefetcher {
     end_ += rows.size();
   }
 
-  void spread_over(int64_t steps) { rows_per_step_ = ceil_div(end_ - next_, greater<int64_t>(steps, 1)); }
+  void spread_over(int64_t steps) {
+    rows_per_step_ = ceil_div(end_ - next_, greater<int64_t>(steps, 1));
+  }
 
   KL_INLINE void step() {
     char** row = next_;

@@ -111,15 +111,16 @@ class ForwardTask {
                            [dropout = panel.dropout(v), first = visit.keys.begin](Vec x, int64_t j)
                                KL_INLINE_LAMBDA { return dropout.apply(x, first + j); });
       } else {
-        sum = exponentiate(scores, count, largest, [](Vec x, int64_t) KL_INLINE_LAMBDA { return x; });
+        sum =
+            exponentiate(scores, count, largest, [](Vec x, int64_t) KL_INLINE_LAMBDA { return x; });
       }
       rescale[v] = exp_bounded(panel.largest[v] - largest);
       panel.sum[v] = fma(panel.sum[v], rescale[v], sum);
       panel.largest[v] = largest;
     }
-    multiply<Math>(
-        values_.from(0, skipped / Math::kDepth), {reinterpret_cast<float*>(scores_), kWidth},
-        {panel.output, kWidth}, p_.value_dim(), panel.vecs, depth, RescaleAndAdd{rescale}, prefetcher_);
+    multiply<Math>(values_.from(0, skipped / Math::kDepth),
+                   {reinterpret_cast<float*>(scores_), kWidth}, {panel.output, kWidth},
+                   p_.value_dim(), panel.vecs, depth, RescaleAndAdd{rescale}, prefetcher_);
   }
 
   static KL_INLINE Vec column_max(const Vec* scores, int64_t count, Vec start) {
@@ -135,7 +136,8 @@ class ForwardTask {
 
   // Replaces a column of scores by words of weights, and returns their sum before dropout.
   template <class Drop>
-  static __attribute__((noinline)) Vec exponentiate(Vec* scores, int64_t count, Vec largest, Drop drop) {
+  static __attribute__((noinline)) Vec exponentiate(Vec* scores, int64_t count, Vec largest,
+                                                    Drop drop) {
     for (int64_t j = count; j % kBatch; ++j) scores[j * kTileVecs] = splat(-kInfinity);
     Vec sum{};
     for (int64_t j = 0; j < count; j += kBatch) {
@@ -167,7 +169,8 @@ class ForwardTask {
       const int v = i / kLanes, lane = i % kLanes;
       const float largest = panel.largest[v][lane];
       if (p_.lse) {
-        write(sequence.at_head_first(p_.lse, panel.row[i]), log_sum_exp(largest, panel.sum[v][lane]));
+        write(sequence.at_head_first(p_.lse, panel.row[i]),
+              log_sum_exp(largest, panel.sum[v][lane]));
       }
       if (p_.saved) {
         write(sequence.at(p_.saved, panel.row[i]), largest);
@@ -216,15 +219,17 @@ Error prefill(const Problem& p, const Extent& extent) {
     using Task = ForwardTask<decltype(math)>;
     Scratch needed;
     Task(p, chunk_panels, needed);
-    return parallel_tasks(p.runtime, ceil_div(tasks, run), extent.work, needed.bytes(), [&](int64_t index, char* memory) {
-      const FlushDenormals flush;
-      Scratch scratch(memory);
-      Task worker(p, chunk_panels, scratch);
-      for (int64_t task = index * run, end = lesser(task + run, tasks); task < end; ++task) {
-        const Chunk chunk = chunk_of(task), next = chunk_of(lesser(task + 1, end - 1));
-        if (!chunk.rows.empty()) worker.run(chunk, task + 1 < end ? &next : nullptr);
-      }
-    });
+    return parallel_tasks(
+        p.runtime, ceil_div(tasks, run), extent.work, needed.bytes(),
+        [&](int64_t index, char* memory) {
+          const FlushDenormals flush;
+          Scratch scratch(memory);
+          Task worker(p, chunk_panels, scratch);
+          for (int64_t task = index * run, end = lesser(task + run, tasks); task < end; ++task) {
+            const Chunk chunk = chunk_of(task), next = chunk_of(lesser(task + 1, end - 1));
+            if (!chunk.rows.empty()) worker.run(chunk, task + 1 < end ? &next : nullptr);
+          }
+        });
   });
 }
 

@@ -10,8 +10,9 @@ Error check_shapes(const Problem& p) {
   const int64_t batch = p.q.size[0], queries = p.q.size[1], heads = p.heads();
   KL_REQUIRE(p.q.dims == 4 && p.q.is_float() && p.k.dtype == p.q.dtype && p.v.dtype == p.q.dtype,
              "q, k and v must have four dimensions, and one dtype: float32, bfloat16 or float16");
-  KL_REQUIRE(p.k.has_shape({p.block_table ? p.k.size[0] : batch, p.k.size[1], p.kv_heads(), p.dim()}),
-             "k does not match q in batch size or head size");
+  KL_REQUIRE(
+      p.k.has_shape({p.block_table ? p.k.size[0] : batch, p.k.size[1], p.kv_heads(), p.dim()}),
+      "k does not match q in batch size or head size");
   KL_REQUIRE(p.v.has_shape({p.k.size[0], p.k.size[1], p.kv_heads(), p.value_dim()}),
              "v does not match k in batch size, length or heads");
   KL_REQUIRE(p.kv_heads() > 0 && heads > 0 && heads % p.kv_heads() == 0,
@@ -33,10 +34,12 @@ Error check_options(const Problem& p) {
     bool fits = p.mask.dims == 4 && !p.packed && !p.block_table;
     for (int i = 0; i < 4; ++i) fits &= p.mask.size[i] == 1 || p.mask.size[i] == full[i];
     KL_REQUIRE(fits, "attn_mask does not broadcast to (B, H, Sq, Sk)");
-    KL_REQUIRE(p.mask.is_float() || p.mask.dtype == Dtype::kBool, "attn_mask must be bool or float");
+    KL_REQUIRE(p.mask.is_float() || p.mask.dtype == Dtype::kBool,
+               "attn_mask must be bool or float");
   }
-  KL_REQUIRE(!p.slopes || (p.slopes.dtype == Dtype::kF32 && (p.slopes.has_shape({1, p.heads()}) ||
-                                                p.slopes.has_shape({p.sequences(), p.heads()}))),
+  KL_REQUIRE(!p.slopes || (p.slopes.dtype == Dtype::kF32 &&
+                           (p.slopes.has_shape({1, p.heads()}) ||
+                            p.slopes.has_shape({p.sequences(), p.heads()}))),
              "alibi_slopes must be (H,) or (B, H)");
   KL_REQUIRE(!p.sinks || (p.sinks.dtype == Dtype::kF32 && p.sinks.has_shape({p.heads()})),
              "sinks must be (H,)");

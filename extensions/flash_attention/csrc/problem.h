@@ -20,8 +20,8 @@ struct Problem {
   // not do: beside a huge score it loses the sum. Half types append their unrounded output.
   Tensor saved;
   Tensor mask, slopes, sinks;
-  Tensor starts_q, starts_k;    // running totals of the lengths
-  Tensor indices_q, indices_k;  // the real tokens among the flattened (B, S)
+  Tensor starts_q, starts_k;     // running totals of the lengths
+  Tensor indices_q, indices_k;   // the real tokens among the flattened (B, S)
   Tensor block_table, seq_lens;  // k and v are (blocks, block size, Hkv, D)
   int64_t packed, left, right, seed;
   double scale, softcap, dropout;
@@ -147,7 +147,9 @@ struct Sequence {
 
   char* at(const Tensor& x, Row row) const { return x.at(batch, row.position, row.head); }
   // For tensors that are (B, H, Sq, ...).
-  char* at_head_first(const Tensor& x, Row row) const { return x.at(batch, row.head, row.position); }
+  char* at_head_first(const Tensor& x, Row row) const {
+    return x.at(batch, row.head, row.position);
+  }
   float slope(Row row) const { return p.slopes ? read<float>(p.slopes.at(number, row.head)) : 0; }
   float sink(Row row) const { return p.sinks ? read<float>(p.sinks.at(row.head)) : -kInfinity; }
 };

@@ -66,7 +66,8 @@ KL_INLINE void multiply_tile(Matrix a, Matrix b, Matrix c, int64_t depth, Finish
   Vec sums[kRows][kVecs] = {};
   const float* scalars = a.data;
   const float* vectors = b.data;
-  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
+  _Pragma("GCC unroll 4")
+  for (int64_t k = 0; k < depth; ++k) {
     Vec row[kVecs];
     KL_UNROLL
     for (int v = 0; v < kVecs; ++v) row[v] = load(vectors + v * kLanes);
@@ -97,7 +98,8 @@ KL_INLINE void multiply_rows(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t
     c = c.from(kRows);
   }
   if constexpr (kRows > 1) {
-    if (rows) multiply_rows<Math, kVecs, kRows - 1>(a, b, c, rows, tiles, depth, finish, prefetcher);
+    if (rows)
+      multiply_rows<Math, kVecs, kRows - 1>(a, b, c, rows, tiles, depth, finish, prefetcher);
   }
 }
 
@@ -106,7 +108,8 @@ template <class Math, int kVecs = kTileVecs, class Finish>
 __attribute__((noinline)) void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int vecs,
                                         int64_t depth, Finish finish, Prefetcher& prefetcher) {
   if constexpr (kVecs > 1) {
-    if (vecs < kVecs) return multiply<Math, kVecs - 1>(a, b, c, rows, vecs, depth, finish, prefetcher);
+    if (vecs < kVecs)
+      return multiply<Math, kVecs - 1>(a, b, c, rows, vecs, depth, finish, prefetcher);
   }
   multiply_rows<Math, kVecs>(a, b, c, rows, ceil_div(rows, kTileRows), depth, finish, prefetcher);
 }
@@ -117,7 +120,8 @@ void multiply_in_runs(Matrix a, Matrix b, Matrix c, int64_t rows, int vecs, int6
                       int64_t run, Prefetcher& prefetcher) {
   multiply<Math>(a, b, c, rows, vecs, lesser(run, depth), Assign{}, prefetcher);
   for (int64_t k = run; k < depth; k += run) {
-    multiply<Math>(a.from(0, k), b.from(k), c, rows, vecs, lesser(run, depth - k), Add{}, prefetcher);
+    multiply<Math>(a.from(0, k), b.from(k), c, rows, vecs, lesser(run, depth - k), Add{},
+                   prefetcher);
   }
 }
 
