@@ -14,7 +14,7 @@ PROBLEM_TENSORS, PROBLEM_SCALARS = 15, "qqqqddd"  # struct Problem in csrc/probl
 
 LIBRARY = NativeLibrary()
 _forward_kernel = LIBRARY.function("attention_forward", PROBLEM_TENSORS, PROBLEM_SCALARS)
-_backward_kernel = LIBRARY.function("attention_backward", 7 + PROBLEM_TENSORS, PROBLEM_SCALARS)
+_backward_kernel = LIBRARY.function("attention_backward", PROBLEM_TENSORS + 7, PROBLEM_SCALARS)
 
 # What forward and backward both take. Packed inputs come as one batch row.
 _INPUTS = (
@@ -150,7 +150,8 @@ def _run_backward(*args: Any) -> tuple[Tensor, ...]:
         sink_shares = q.new_zeros(batch, heads, queries, dtype=torch.float32)
     tensors, scalars = _problem(inputs, out, None, saved)
     gradients = (grad_out, grad_lse, grad_q, grad_k, grad_v, grad_mask, sink_shares)
-    _backward_kernel((*gradients, *tensors), *scalars)
+    no_pages = (None, None)
+    _backward_kernel((*tensors, *no_pages, *gradients), *scalars)
     return (
         grad_q,
         grad_k.to(k.dtype),

@@ -32,12 +32,16 @@ def bind(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) 
                 f"{name} has shape {tuple(new.shape)}, but slots and {name}_cache need "
                 f"(tokens, Hkv, D) = {(slots.shape[0], *cache.shape[2:])}"
             )
-        if any(step == 0 and n > 1 for n, step in zip(cache.shape, cache.stride(), strict=True)):
+        if 0 in cache.stride() and _is_expanded(cache):
             raise ValueError(f"{name}_cache is an expanded view, so its slots share memory")
     if casts:
         k, v = k.to(k_cache.dtype), v.to(v_cache.dtype)
     call = Call(device, index, dtype_name(k), tuple(features), size=size_class(k.numel()))
     return call, (k, v, k_cache, v_cache, slots), {}
+
+
+def _is_expanded(cache: Tensor) -> bool:
+    return any(step == 0 and n > 1 for n, step in zip(cache.shape, cache.stride(), strict=True))
 
 
 CONTRACT = Contract("kv_cache_write", bind)

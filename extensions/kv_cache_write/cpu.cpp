@@ -17,6 +17,12 @@ bool fits(const Tensor& source, const Tensor& cache, const Arguments& a) {
 
 void copy_token(const Tensor& source, int64_t token, const Tensor& cache, int64_t slot) {
   const int64_t block = slot / cache.size[1], offset = slot % cache.size[1];
+  const int64_t dim = cache.size[3];
+  if (source.stride[2] == 1 && cache.stride[3] == 1 && source.stride[1] == dim &&
+      cache.stride[2] == dim) {
+    memcpy(cache.at(block, offset), source.at(token), cache.size[2] * dim * cache.item_bytes());
+    return;
+  }
   const int64_t run = source.stride[2] == 1 && cache.stride[3] == 1 ? cache.size[3] : 1;
   for (int64_t head = 0; head < cache.size[2]; ++head) {
     for (int64_t d = 0; d < cache.size[3]; d += run) {

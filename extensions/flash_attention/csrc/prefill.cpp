@@ -197,7 +197,7 @@ int64_t panels_per_chunk(const Problem& p, int64_t panels) {
   const int64_t most = greater<int64_t>(kChunkFloats / (p.dim() + p.value_dim()), 256) / kWidth;
   int64_t chunks = ceil_div(panels, most);
   if (threads > 1) {
-    const int64_t balanced = lesser(ceil_div(12 * threads, units), panels * kWidth / 128);
+    const int64_t balanced = lesser(ceil_div(8 * threads, units), panels * kWidth / 128);
     chunks = greater(greater(chunks, balanced), ceil_div(threads, units));
   }
   return ceil_div(panels, chunks);

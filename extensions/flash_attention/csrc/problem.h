@@ -12,7 +12,7 @@ namespace kl::KL_ISA {
 constexpr float kLowest = -0x1.fffffep127f;
 constexpr int64_t kLongest = int64_t(1) << 30;  // positions and their differences fit 32 bits
 
-struct Problem {
+struct ProblemTensors {
   Runtime runtime;
   Tensor q, k, v, out;  // (B, S, H, D); packed sequences are one batch row
   Tensor lse;           // (B, H, Sq), optional
@@ -23,9 +23,14 @@ struct Problem {
   Tensor starts_q, starts_k;     // running totals of the lengths
   Tensor indices_q, indices_k;   // the real tokens among the flattened (B, S)
   Tensor block_table, seq_lens;  // k and v are (blocks, block size, Hkv, D)
+};
+
+struct ProblemScalars {
   int64_t packed, left, right, seed;
   double scale, softcap, dropout;
+};
 
+struct Problem : ProblemTensors, ProblemScalars {
   int64_t sequences() const { return starts_q ? starts_q.size[0] - 1 : q.size[0]; }
   int64_t heads() const { return q.size[2]; }
   int64_t kv_heads() const { return k.size[2]; }
