@@ -13,7 +13,7 @@ class Call(NamedTuple):
     options: tuple[str, ...] = ()  # the keywords that the backend will be given
     head_dim: int | None = None
     value_dim: int | None = None
-    size: str | None = None  # a coarse class of shape; None while torch.compile traces
+    size: str | None = None  # a coarse class of shape; None if torch.compile leaves it open
 
     def __str__(self) -> str:
         index = "" if self.device_index is None else f":{self.device_index}"

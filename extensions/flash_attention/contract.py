@@ -109,7 +109,8 @@ def bind(
 
     kind, used, given = DTYPE_NAMES[dtype], tuple(features), tuple(options)
     if is_compiling():
-        call = Call(device, index, kind, used, given, static(dim), static(value_dim))
+        size = "decode" if queries == 1 else None  # the one length that a graph is fixed to anyway
+        call = Call(device, index, kind, used, given, static(dim), static(value_dim), size)
     else:  # half the cost of Call(...)
         size = attention_size(queries, keys)
         call = tuple.__new__(Call, (device, index, kind, used, given, dim, value_dim, size))

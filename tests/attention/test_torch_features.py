@@ -33,7 +33,8 @@ def kernel():
     """The op, with its fallbacks. Compiling a function a second time is an error."""
     torch.compiler.reset()
     with torch._dynamo.config.patch(error_on_recompile=True):
-        yield KernelLoader(strict=True).load("flash_attention")
+        # Preferred, because with AMX it would leave compiled bfloat16 calls to torch.
+        yield KernelLoader(prefer=["*_cpu"], strict=True).load("flash_attention")
 
 
 def compiled(function, graphs=None, **options):

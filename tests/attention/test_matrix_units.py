@@ -1,0 +1,43 @@
+"""On a CPU with AMX, torch serves long bfloat16 prefill, and our kernel everything else."""
+
+import pytest
+import torch
+
+from kernel_loader import KernelLoader
+from kernel_loader.extensions.machine import this_machine
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    monkeypatch.setitem(vars(this_machine()), "has_matrix_units", True)
+    return KernelLoader(strict=True).load("flash_attention")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "keys", "options", "backend"),
+    [
+        (torch.bfloat16, 512, 512, {"causal": True}, "sdpa"),
+        (torch.bfloat16, 512, 512, {"dropout_p": 0.1}, "cpu"),
+        (torch.bfloat16, 512, 512, {"window": (64, 0)}, "cpu"),
+        (torch.bfloat16, 64, 64, {}, "cpu"),
+        (torch.bfloat16, 1, 512, {}, "cpu"),
+        (torch.float32, 512, 512, {}, "cpu"),
+    ],
+)
+def test_who_serves(kernel, dtype, queries, keys, options, backend):
+    q, k = (torch.zeros(1, length, 2, 8, dtype=dtype) for length in (queries, keys))
+    assert kernel.select(q, k, k, **options) == f"flash_attention_{backend}"
+    assert KernelLoader().load("flash_attention_cpu").select(q, k, k, **options).endswith("_cpu")
+
+
+def test_compiled_decoding_stays_ours(kernel):
+    graphs = []
+
+    def backend(graph, examples):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    q, k = (torch.zeros(1, length, 2, 8, dtype=torch.bfloat16) for length in (1, 512))
+    torch.compile(lambda q, k: kernel(q, k, k), backend=backend, fullgraph=True, dynamic=True)(q, k)
+    assert "kernel_loader.flash_attention" in graphs[0]
