@@ -14,7 +14,8 @@ def assert_conforms(name, arguments, dtype, grad=()):
     arguments = with_grad(arguments, grad)
     assert kernel.select(**arguments) == name
     textbook = cases_of(REGISTRY.find(name).op).textbook
-    assert mismatches(kernel, textbook, arguments, dtype) == []
+    found = mismatches(kernel, textbook, arguments, dtype)
+    assert not found, found
 
 
 def assert_case_conforms(name, case, dtype, device="cpu", backward=False):
