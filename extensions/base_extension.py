@@ -110,7 +110,14 @@ class _Extension:
         return "jit" if self.support_jit else None
 
     def _unmet(self, machine: Machine, call: Call | None) -> Iterator[Refusal]:
-        return filter(None, (requirement.unmet(machine, call) for requirement in self._requires))
+        found = [refusal for need in self._requires if (refusal := need.unmet(machine, call))]
+        # Installing a package is no mend where its hardware is missing, and may break torch.
+        lacks_hardware = not all(refusal.fix for refusal in found)
+        for refusal in found:
+            caveat = refusal.fix and lacks_hardware
+            yield (
+                refusal._replace(fix=f"{refusal.fix}, on that hardware only") if caveat else refusal
+            )
 
 
 Extension = _Extension

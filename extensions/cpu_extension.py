@@ -3,9 +3,11 @@
 import ctypes
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from kernel_loader.extensions.builtin_extension import BuiltinExtension, Function
+from kernel_loader.extensions.call import Call
 from kernel_loader.extensions.cpp_extension import StrPath, _CppExtension
 from kernel_loader.op_builder.isa import ISAS, architecture_isas, usable_isas
 from kernel_loader.op_builder.jit import Opener
@@ -65,6 +67,12 @@ class CpuExtension(BuiltinExtension, _CppExtension):
             )
             for isa in isas
         )
+
+    def _notes(self, call: Call, *args: Any, **options: Any) -> Iterator[str]:
+        from kernel_loader.extensions.native import thread_pool
+
+        if not any(thread_pool()):
+            yield "runs on one thread: this torch exports no way into its pool; upgrade torch"
 
     def _implementation(self) -> Function:
         library = self.build_jit()

@@ -124,3 +124,10 @@ def test_memory_is_linear_at_32768_tokens():
     """
     forward, backward = map(float, run_python(code).stdout.split())
     assert forward < 64 and backward < 128
+
+
+def test_explain_says_when_torch_offers_no_threads(attention, draw, monkeypatch):
+    q = draw(1, 4, 2, 8)
+    assert "one thread" not in attention.explain(q, q, q)
+    monkeypatch.setattr("kernel_loader.extensions.native.thread_pool", lambda: (0, 0))
+    assert "runs on one thread" in attention.explain(q, q, q)

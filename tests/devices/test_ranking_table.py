@@ -108,3 +108,11 @@ def test_xla_can_be_turned_off():
 def test_absent_too_old_and_broken_are_told_apart(host, name, reason, broken):
     verdict = verdicts(host, None)[name]
     assert reason in str(verdict.refusals[0]) and verdict.broken is broken
+
+
+def test_a_package_is_advised_only_for_its_hardware():
+    def fix(host):
+        return verdicts(host, None)["dao_cuda"].refusals[0].fix
+
+    assert fix(m.machine(m.A100)) == "pip install flash-attn --no-build-isolation"
+    assert fix(m.machine()).endswith(", on that hardware only")
