@@ -76,12 +76,16 @@ def check_dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> No
         raise TypeError(f"{name} has dtype {dtype_name(tensor)}; it must be {wanted}")
 
 
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    fits = len(shape) <= len(target)
+    for back in range(-len(shape), 0):
+        fits = fits and (shape[back] == 1 or shape[back] == target[back])
+    return fits
+
+
 def check_broadcast(name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -> None:
     sizes = tensor.shape
-    fits = len(sizes) <= len(shape)
-    for back in range(-len(sizes), 0):
-        fits = fits and (sizes[back] == 1 or sizes[back] == shape[back])
-    if not fits:
+    if not broadcasts(sizes, shape):
         raise ValueError(
             f"{name} has shape {tuple(sizes)}, which does not broadcast to "
             f"{meaning} = {tuple(shape)}"

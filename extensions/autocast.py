@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_loader.extensions.tracing import constant_result
+
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     """The dtype that autocast lowers to on this device type, or None while it is off."""
@@ -28,9 +30,6 @@ def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]
     return torch.autocast(device_type, enabled=False)
 
 
+@constant_result
 def _has_autocast(device_type: str) -> bool:
     return bool(torch.amp.autocast_mode.is_autocast_available(device_type))
-
-
-# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
-_has_autocast._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -20,6 +20,7 @@ from kernel_loader.extensions.call import Call
 from kernel_loader.extensions.contract import Contract
 from kernel_loader.extensions.machine import this_machine
 from kernel_loader.extensions.refusal import NoKernelError, RefusalError, reason_table
+from kernel_loader.extensions.tracing import constant_result
 
 Function = Callable[..., Any]
 
@@ -175,6 +176,7 @@ class _TracedRoutes:
     """Routes as attributes: torch.compile sees one that appears mid-trace, unlike a dict's key."""
 
 
+@constant_result
 def _traced_route(token: str, *call: Any) -> str:
     """torch.compile runs this for real and keeps the result, so a first load may happen here."""
     kernel, described = _TRACED[token], Call(*call)
@@ -182,10 +184,6 @@ def _traced_route(token: str, *call: Any) -> str:
     name = f"route_{id(function)}"
     setattr(_TracedRoutes, name, staticmethod(function))
     return name
-
-
-# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
-_traced_route._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _no_kernel(summary: str, verdicts: list[Verdict]) -> NoKernelError:

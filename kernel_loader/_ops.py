@@ -5,6 +5,7 @@ from torch.compiler import is_dynamo_compiling
 from kernel_loader._dispatch import Kernel
 from kernel_loader._loader import KernelLoader
 from kernel_loader._registry import REGISTRY
+from kernel_loader.extensions.tracing import constant_result
 
 
 class _Loaded:
@@ -29,6 +30,7 @@ def forget() -> None:
             delattr(_Loaded, op)
 
 
+@constant_result
 def _load(op: str) -> None:
     """torch.compile runs this for real instead of tracing it."""
     if _registered != REGISTRY._registered:
@@ -37,7 +39,3 @@ def _load(op: str) -> None:
         _registered.update(REGISTRY._registered)
     if not hasattr(_Loaded, op):
         setattr(_Loaded, op, KernelLoader().load(op))
-
-
-# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
-_load._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -22,6 +22,7 @@ from kernel_loader.extensions.flash_attention.unpad import (
 from kernel_loader.extensions.flash_attention.vendor_inputs import vendor_inputs
 from kernel_loader.extensions.machine import Machine
 from kernel_loader.extensions.refusal import Refusal, RefusalError
+from kernel_loader.extensions.tracing import constant_result
 
 
 def attention_for(machine: Machine) -> Callable[..., Any]:
@@ -35,11 +36,9 @@ def attention_for(machine: Machine) -> Callable[..., Any]:
         device = generations.gpu_of(call, machine)
         return generation.number, generations.keeps_head_sizes(generation, call, device)
 
+    @constant_result
     def choose(*call: Any) -> tuple[int, bool]:
         return best(Call(*call))
-
-    # What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
-    choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def flash_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         number, keep_sizes = choose(*bind(q, k, v, **options)[0])

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 from kernel_loader.extensions.flash_attention.adapting import repeat_heads, round_up, widen
 from kernel_loader.extensions.machine import this_machine
 from kernel_loader.extensions.requirements import release
+from kernel_loader.extensions.tracing import constant_result
 
 QUADRATIC = "only torch's math kernel applies, whose memory grows with the square of the length"
 _TORCH = release(torch.__version__)
@@ -125,12 +126,9 @@ def _fuses_groups(q: Tensor, mask: Tensor | None) -> bool:
     return q.device.type in ("cpu", "xpu") and _TORCH >= (2, 9)
 
 
+@constant_result
 def _has_flash_kernel(index: int) -> bool:
     device = this_machine().device("cuda", index)
     if device is None or not torch.backends.cuda.is_flash_attention_available():
         return False
     return device.capability is None or device.capability >= (8, 0)
-
-
-# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
-_has_flash_kernel._dynamo_marked_constant = True  # type: ignore[attr-defined]

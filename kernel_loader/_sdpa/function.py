@@ -10,7 +10,9 @@ from torch.nn import Parameter
 
 from kernel_loader._dispatch import Kernel
 from kernel_loader._ops import kernel
+from kernel_loader.extensions.arguments import broadcasts
 from kernel_loader.extensions.autocast import autocast_dtype, lowered
+from kernel_loader.extensions.tracing import constant_result
 
 # The function itself: users may point its public name at ours.
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
@@ -114,13 +116,11 @@ def _plain_options(mask: Any, dropout_p: Any, causal: Any, scale: Any, enable_gq
     return _fused_kernels_allowed() and (is_compiling() or not torch._C._is_tracing())
 
 
+@constant_result
 def _fused_kernels_allowed() -> bool:
     """`sdpa_kernel(SDPBackend.MATH)` is how callers ask for a second derivative."""
     return torch._C._get_flash_sdp_enabled() or not torch._C._get_math_sdp_enabled()
 
-
-# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
-_fused_kernels_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...] | None]
 
@@ -171,7 +171,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, gqa: bool) 
         return None
     batch = [max(sizes) for sizes in zip(q.shape[:-3], k.shape[:-3], strict=True)]
     pairs = ((q, heads), (k, kv_heads), (v, kv_heads))
-    if not all(_broadcasts(x.shape[:-2], (*batch, count)) for x, count in pairs):
+    if not all(broadcasts(x.shape[:-2], (*batch, count)) for x, count in pairs):
         return None
     if mask is not None:
         if not _mask_fits(mask, (*batch, heads, q.shape[-2], k.shape[-2])[-rank:]):
@@ -184,14 +184,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, gqa: bool) 
 
 
 def _mask_fits(mask: Tensor, scores: tuple[int, ...]) -> bool:
-    return 2 <= mask.dim() <= len(scores) and _broadcasts(mask.shape, scores)
-
-
-def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    for position in range(-len(shape), 0):
-        if shape[position] != 1 and shape[position] != target[position]:
-            return False
-    return True
+    return 2 <= mask.dim() <= len(scores) and broadcasts(mask.shape, scores)
 
 
 def _is_dense(tensor: Any) -> bool:
