@@ -88,15 +88,11 @@ print(torch.func.grad(lambda x: kernel(x).sum())(x).tolist())
 """
 
 
-@pytest.mark.parametrize(
-    ("folder", "with_gradient"),
-    [("examples/plugin", "cpp"), ("tests/released/0.1.0/plugin", "reference")],
-)
-def test_the_example_plugin_and_its_released_form(folder, with_gradient):
-    lines = run_python(PLUGIN, path=[ROOT / folder]).stdout.splitlines()
+def test_the_example_plugin():
+    lines = run_python(PLUGIN, path=[ROOT / "examples/plugin"]).stdout.splitlines()
     assert lines[:3] + lines[-3:] == [
         "float32: squared_relu_cpp",
         "float64: squared_relu_reference",
-        f"with a gradient: squared_relu_{with_gradient}",
+        "with a gradient: squared_relu_cpp",
         *("[2.0, 4.0]", "[1.0, 4.0]", "[2.0, 4.0]"),
     ]

@@ -1,11 +1,10 @@
 """Stores what users keep, as written by the library that is imported.
 
-    python -m tests.released.record tests/released/VERSION
+    python -m tests.stored.record tests/stored/COMMIT
 
-Run it once for each release, and commit the folder. test_released.py opens every such folder.
+Run it once for each release, and commit the folder. test_stored.py opens every such folder.
 """
 
-import json
 import os
 import pickle
 import shutil
@@ -15,9 +14,8 @@ from pathlib import Path
 
 import torch
 
-from kernel_loader import KernelLoader, SeqLenInfo, nn, optim
+from kernel_loader import KernelLoader, QuantizedWeight, SeqLenInfo, nn, optim
 from kernel_loader._cli import main
-from tests.released.surface import surface
 
 OPTIMIZERS = {
     "adam": ("FusedAdam", torch.float32, {"weight_decay": 0.1, "amsgrad": True}),
@@ -56,6 +54,63 @@ def patched_model():
     return {"model": model, "tokens": tokens, "out": [found.logits.detach(), found.loss.detach()]}
 
 
+def language_model(kind, **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 16, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+    attention = settings.pop("attention", None)
+    config = AutoConfig.for_model(kind, **sizes, **tokens, **settings)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def with_results(model):
+    tokens = torch.randint(16, (2, 5))
+    stored = pickle.loads(pickle.dumps(model))  # as it is before its first call
+    return {"model": stored, "tokens": tokens, "logits": model(tokens).logits.detach()}
+
+
+def other_models():
+    from kernel_loader.integrations.transformers import patch, register
+
+    register()
+    small = {"intermediate_size": 8}
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "num_key_value_heads": 2}
+    models = {
+        "fused_loss": patch(language_model("llama", **small), fused_loss=True),
+        "experts": patch(language_model("mixtral", **small, **experts)),
+        "attention": language_model("llama", **small, attention="kernel_loader"),
+    }
+    return {name: with_results(model) for name, model in models.items()}
+
+
+def quantized_models(checkpoint):
+    from kernel_loader.integrations.transformers import quantize
+
+    tied = quantize(language_model("llama", intermediate_size=32, tie_word_embeddings=True))
+    transposed = quantize(language_model("gpt2", n_inner=32, n_positions=8), "q4_0")
+    tied.save_pretrained(checkpoint)
+    models = {"tied": with_results(tied), "transposed": with_results(transposed)}
+    return {**models, "state": tied.state_dict()}
+
+
+def quantized_layer():
+    weight = QuantizedWeight.quantize(torch.randn(5, 32), "q4_0")
+    layer, x = nn.QuantizedLinear(weight, torch.randn(5)), torch.randn(3, 32)
+    found = {"weight": weight, "values": weight.dequantize(), "x": x, "out": layer(x).detach()}
+    return {**found, "layer": layer, "state": layer.state_dict()}
+
+
+def diffusers_layer():
+    from diffusers.models.attention_processor import Attention
+
+    from kernel_loader.integrations.diffusers import enable
+
+    layer, x = Attention(8, heads=2, dim_head=4), torch.randn(1, 6, 8)
+    enable(layer, KernelLoader(["*_sdpa"]))
+    return {"layer": layer, "x": x, "out": layer(x).detach()}
+
+
 def optimizer_run(kind, dtype, settings):
     """The state after two steps, and where a third one leads."""
     params = [torch.randn(shape).to(dtype).requires_grad_() for shape in ((3, 4), (5,))]
@@ -83,10 +138,13 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(exist_ok=True)
     torch.manual_seed(0)
-    (folder / "surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
     torch.save(kernels(), folder / "kernels.pt")
     torch.save(layers(), folder / "layers.pt")
     torch.save(patched_model(), folder / "patched_model.pt")
+    torch.save(other_models(), folder / "other_models.pt")
+    torch.save(quantized_models(folder / "checkpoint"), folder / "quantized_models.pt")
+    torch.save(quantized_layer(), folder / "quantized_layer.pt")
+    torch.save(diffusers_layer(), folder / "diffusers_layer.pt")
     runs = {name: optimizer_run(*recipe) for name, recipe in OPTIMIZERS.items()}
     torch.save(runs, folder / "optimizers.pt")
     tuning_file(folder / "tuning.json")

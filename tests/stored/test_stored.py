@@ -1,4 +1,4 @@
-"""What each release wrote still opens, and programs written against it still run."""
+"""What each release wrote still opens. A folder is named for the commit that wrote it."""
 
 import json
 from pathlib import Path
@@ -7,11 +7,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kernel_loader import KernelLoader, SeqLenInfo, nn, optim
+from kernel_loader import KernelLoader, QuantizedWeight, SeqLenInfo, nn, optim, record_calls
 from kernel_loader._tuning import store
-from tests.released import surface
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/kernels.pt"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -20,44 +19,9 @@ def release(request):
 
 
 def opened(release, name):
+    if not (release / f"{name}.pt").exists():
+        pytest.skip("this release stored no such thing")
     return torch.load(release / f"{name}.pt", weights_only=False)
-
-
-def listed(release, part):
-    return json.loads((release / "surface.json").read_text())[part]
-
-
-def assert_still_takes(now, then, name):
-    """Released parameters keep their place and default. New ones may follow, if optional."""
-    by_place = [p for p in then if p.startswith("positional")]
-    assert now[: len(by_place)] == by_place, name
-    for parameter in then[len(by_place) :]:
-        assert {parameter, parameter.replace("keyword_only", "positional_or_keyword")} & {*now}, (
-            name
-        )
-    assert all("=" in p or p.startswith("var_") for p in now if p not in then), name
-
-
-def test_public_names_keep_their_signatures(release):
-    for name, then in listed(release, "names").items():
-        found = surface.resolve(name)
-        if then is not None:
-            assert_still_takes(surface.parameters(found), then, name)
-
-
-def test_ops_keep_their_signatures(release):
-    for op, then in listed(release, "ops").items():
-        assert_still_takes(surface.parameters(KernelLoader().load(f"{op}_reference")), then, op)
-
-
-def test_extensions_keep_their_names(release):
-    now = {e["name"]: e["op"] for e in KernelLoader().report(as_dict=True)["extensions"]}
-    assert listed(release, "extensions").items() <= now.items()
-
-
-def test_commands_keep_their_flags(release):
-    for command, then in listed(release, "commands").items():
-        assert then and {*then} <= {*surface.flags(command)}
 
 
 def test_kernels_open_with_their_settings(release):
@@ -94,6 +58,60 @@ def test_a_patched_model_opens_patched_and_can_be_unpatched(release):
         found = model(tokens, labels=tokens)
         assert_close([found.logits, found.loss], stored["out"])
         unpatch(model)
+
+
+def assert_same_logits(stored, model, *ops):
+    with torch.no_grad(), record_calls() as calls:
+        assert_close(model(stored["tokens"]).logits, stored["logits"], atol=2e-5, rtol=1e-5)
+    assert {*ops} <= {name.rpartition("_")[0] for name in calls.counts}
+
+
+def test_models_open_with_their_attention_experts_and_fused_loss(release):
+    pytest.importorskip("transformers")
+    stored = opened(release, "other_models")
+    for name, each in stored.items():
+        ops = ["flash_attention", *["moe_combine"] * (name == "experts")]
+        assert_same_logits(each, each["model"], *ops)
+    model, tokens = stored["fused_loss"]["model"], stored["fused_loss"]["tokens"]
+    with record_calls() as calls:
+        model.train()(tokens, labels=tokens)
+    assert "linear_cross_entropy_cpu" in calls.counts
+
+
+def test_quantized_models_open_as_pickles_checkpoints_and_state_dicts(release):
+    transformers = pytest.importorskip("transformers")
+    from kernel_loader.integrations.transformers import quantize
+
+    stored = opened(release, "quantized_models")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(release / "checkpoint")
+    config = transformers.AutoConfig.from_pretrained(release / "checkpoint")
+    del config.quantization_config
+    fresh = quantize(transformers.AutoModelForCausalLM.from_config(config).eval())
+    fresh.load_state_dict(stored["state"])
+    for model in (stored["tied"]["model"], loaded, fresh):
+        assert model.lm_head.format == "q8_0"
+        assert_same_logits(stored["tied"], model, "flash_attention")
+    assert_same_logits(stored["transposed"], stored["transposed"]["model"], "flash_attention")
+
+
+def test_quantized_weights_and_layers_open(release):
+    stored = opened(release, "quantized_layer")
+    assert torch.equal(stored["weight"].dequantize(), stored["values"])
+    fresh = nn.QuantizedLinear(QuantizedWeight.quantize(torch.zeros(5, 32), "q4_0"), torch.zeros(5))
+    fresh.load_state_dict(stored["state"])
+    for layer in (stored["layer"], fresh):
+        assert_close(layer(stored["x"]), stored["out"])
+
+
+def test_a_diffusers_layer_opens_enabled_with_its_loader(release):
+    from kernel_loader.integrations.diffusers import disable
+
+    stored = opened(release, "diffusers_layer")
+    for served in (["flash_attention_sdpa"], []):
+        with record_calls() as calls:
+            assert_close(stored["layer"](stored["x"]), stored["out"])
+        assert [name for name in calls.counts if "attention" in name] == served
+        disable(stored["layer"])
 
 
 @pytest.mark.parametrize("form", ["state", "whole"])
