@@ -8,7 +8,7 @@ from setuptools import find_namespace_packages, setup
 sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
 
 from kernel_loader.extensions import all_extensions
-from kernel_loader.extensions.checking.probes import Probes
+from kernel_loader.extensions.shared.probes import Probes
 from kernel_loader.packaging import setup_options
 
 FOLDERS = {

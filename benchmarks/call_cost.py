@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 
 from kernel_loader import KernelLoader, optim
-from kernel_loader._bench.measure import document
-from kernel_loader._bench.table import heading
-from kernel_loader._bench.timing import Stopwatch
 from kernel_loader._cli import _options
-from kernel_loader._text import columns, duration
-from kernel_loader.extensions.checking.case import Draw
+from kernel_loader._cli.measuring.measure import document
+from kernel_loader._cli.measuring.table import heading
+from kernel_loader._cli.measuring.timing import Stopwatch
+from kernel_loader._dispatch.text import columns, duration
+from kernel_loader.extensions.core.checking.case import Draw
 
 Thunk = Callable[[], Any]
 HEADS, HEAD_SIZE, KEYS, WIDTH = 4, 32, 16, 64

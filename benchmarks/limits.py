@@ -20,12 +20,12 @@ from typing import Any
 import torch
 
 import kernel_loader
-from kernel_loader._bench.agreement import tensors_in
-from kernel_loader._bench.measure import document, timed_call
-from kernel_loader._bench.table import heading
-from kernel_loader._bench.timing import Stopwatch, Thunk
 from kernel_loader._cli import _options
-from kernel_loader.extensions.checking.case import Draw
+from kernel_loader._cli.measuring.agreement import tensors_in
+from kernel_loader._cli.measuring.measure import document, timed_call
+from kernel_loader._cli.measuring.table import heading
+from kernel_loader._cli.measuring.timing import Stopwatch, Thunk
+from kernel_loader.extensions.core.checking.case import Draw
 
 Figures = Iterator[tuple[str, float, str]]  # what was measured, its value and its unit
 

@@ -18,7 +18,7 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from kernel_loader._text import columns
+from kernel_loader._dispatch.text import columns
 from kernel_loader.integrations.transformers import patch, quantize
 
 CONFIG = transformers.LlamaConfig(

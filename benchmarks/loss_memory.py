@@ -13,8 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from kernel_loader import KernelLoader
-from kernel_loader.extensions.checking.accuracy import with_grad
-from kernel_loader.extensions.losses import samples
+from kernel_loader.extensions.core.checking.accuracy import with_grad
+from kernel_loader.extensions.ops.losses import samples
 
 
 def mebibytes(field: str) -> float:

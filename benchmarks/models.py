@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from kernel_loader._bench.timing import Stopwatch
+from kernel_loader._cli.measuring.timing import Stopwatch
 from kernel_loader.integrations.transformers import register
 
 SMOL = ("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct")

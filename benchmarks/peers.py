@@ -21,12 +21,12 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from kernel_loader._bench.measure import Result, document, measure
-from kernel_loader._bench.rows import select_rows
-from kernel_loader._bench.table import heading
-from kernel_loader._bench.timing import Stopwatch
 from kernel_loader._cli import _options
-from kernel_loader._text import columns, duration, wrapped
+from kernel_loader._cli.measuring.measure import Result, document, measure
+from kernel_loader._cli.measuring.rows import select_rows
+from kernel_loader._cli.measuring.table import heading
+from kernel_loader._cli.measuring.timing import Stopwatch
+from kernel_loader._dispatch.text import columns, duration, wrapped
 
 Call = Callable[[], Tensor]
 Peer = Callable[..., Call]

@@ -15,9 +15,9 @@ import torch
 import transformers
 from patched_models import MINILM, SMOLLM, load, tokens
 
-from kernel_loader._bench.timing import Stopwatch
 from kernel_loader._cli import _options
-from kernel_loader._text import columns, duration
+from kernel_loader._cli.measuring.timing import Stopwatch
+from kernel_loader._dispatch.text import columns, duration
 from kernel_loader.integrations.transformers import patch, quantize
 
 Calls = dict[str, Callable[[], Any]]  # the first is the baseline

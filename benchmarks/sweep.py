@@ -18,12 +18,12 @@ import torch
 from sweep_shapes import KINDS, Shape
 
 from kernel_loader import KernelLoader
-from kernel_loader._bench.agreement import disagreement, observe
-from kernel_loader._bench.measure import document
-from kernel_loader._bench.table import heading
-from kernel_loader._bench.timing import Stopwatch
 from kernel_loader._cli import _options
-from kernel_loader._text import columns, duration
+from kernel_loader._cli.measuring.agreement import disagreement, observe
+from kernel_loader._cli.measuring.measure import document
+from kernel_loader._cli.measuring.table import heading
+from kernel_loader._cli.measuring.timing import Stopwatch
+from kernel_loader._dispatch.text import columns, duration
 
 LEAST_SPEEDUP = 0.95
 SHOWN = 10

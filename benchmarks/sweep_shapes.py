@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from kernel_loader._cli import _options
-from kernel_loader.extensions.checking.case import Draw
+from kernel_loader.extensions.core.checking.case import Draw
 
 Calls = tuple[tuple[torch.Tensor, ...], dict[str, Any], Callable[[], torch.Tensor]]
 

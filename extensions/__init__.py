@@ -11,15 +11,15 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kernel_loader.extensions.bases.extension import _Extension
+    from kernel_loader.extensions.core.bases.extension import _Extension
     from kernel_loader.extensions.core.op import Op
 
 _FAMILIES = (
-    "flash_attention",
+    "attention",
+    "experts",
     "gated",
     "linear",
     "losses",
-    "moe",
     "norms",
     "optimizers",
     "quantized",
@@ -30,7 +30,8 @@ _FAMILIES = (
 
 @functools.cache
 def builtin_ops() -> Mapping[str, Op]:
-    ops = (op for name in _FAMILIES for op in importlib.import_module(f"{__name__}.{name}").OPS)
+    families = (importlib.import_module(f"{__name__}.ops.{name}") for name in _FAMILIES)
+    ops = (op for family in families for op in family.OPS)
     return {op.name: op for op in sorted(ops, key=lambda op: op.name)}
 
 

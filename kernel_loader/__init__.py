@@ -9,22 +9,23 @@ if not _os.path.isdir(_os.path.join(_here, "extensions")):  # an sdist, or no sy
     __path__.append(_os.path.dirname(_here))
 
 _importlib.import_module(f"{__name__}.extensions.runtime.fork")  # registers its hook
+_importlib.import_module(f"{__name__}._stored")  # lets pickles find names that have moved
 
 # Exports are lazy, because setup.py imports this package where there is no torch.
 _EXPORTS = {
-    "Extension": "extensions.bases.extension",
-    "KernelLoader": "_loader",
-    "NoKernelError": "extensions.refusal",
+    "Extension": "extensions.core.bases.extension",
+    "KernelLoader": "_dispatch.loader",
+    "NoKernelError": "extensions.core.refusal",
     "Op": "extensions.core.op",
-    "QuantizedWeight": "extensions.quantized.weight",
-    "SeqLenInfo": "extensions.flash_attention.seq_len_info",
-    "_CppExtension": "extensions.bases.cpp",
-    "_CudaExtension": "extensions.bases.cuda",
-    "_Extension": "extensions.bases.extension",
-    "_TritonExtension": "extensions.bases.triton",
+    "QuantizedWeight": "extensions.shared.blocks.weight",
+    "SeqLenInfo": "extensions.ops.attention.seq_len_info",
+    "_CppExtension": "extensions.core.bases.cpp",
+    "_CudaExtension": "extensions.core.bases.cuda",
+    "_Extension": "extensions.core.bases.extension",
+    "_TritonExtension": "extensions.core.bases.triton",
     "override_sdpa": "_sdpa",
-    "record_calls": "_recording",
-    "register_operators": "_operators",
+    "record_calls": "_dispatch.recording",
+    "register_operators": "_dispatch.operators",
     "scaled_dot_product_attention": "_sdpa",
 }
 
@@ -46,18 +47,18 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from kernel_loader._loader import KernelLoader
-    from kernel_loader._operators import register_operators
-    from kernel_loader._recording import record_calls
+    from kernel_loader._dispatch.loader import KernelLoader
+    from kernel_loader._dispatch.operators import register_operators
+    from kernel_loader._dispatch.recording import record_calls
     from kernel_loader._sdpa import override_sdpa, scaled_dot_product_attention
-    from kernel_loader.extensions.bases.cpp import _CppExtension
-    from kernel_loader.extensions.bases.cuda import _CudaExtension
-    from kernel_loader.extensions.bases.extension import Extension, _Extension
-    from kernel_loader.extensions.bases.triton import _TritonExtension
+    from kernel_loader.extensions.core.bases.cpp import _CppExtension
+    from kernel_loader.extensions.core.bases.cuda import _CudaExtension
+    from kernel_loader.extensions.core.bases.extension import Extension, _Extension
+    from kernel_loader.extensions.core.bases.triton import _TritonExtension
     from kernel_loader.extensions.core.op import Op
-    from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
-    from kernel_loader.extensions.quantized.weight import QuantizedWeight
-    from kernel_loader.extensions.refusal import NoKernelError
+    from kernel_loader.extensions.core.refusal import NoKernelError
+    from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
+    from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 else:
 
     def __getattr__(name: str) -> object:

@@ -13,8 +13,8 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 
-from kernel_loader.extensions.bases.cpp import _CppExtension
-from kernel_loader.extensions.bases.extension import _Extension
+from kernel_loader.extensions.core.bases.cpp import _CppExtension
+from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.op import Op
 from kernel_loader.op_builder.environment import SettingError, read_switch, split_names
 from kernel_loader.op_builder.errors import BuildError, CompileError, announce

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from kernel_loader._loader import resolve
-from kernel_loader._ranking import availability
-from kernel_loader._registry import REGISTRY
-from kernel_loader._verify import verify
-from kernel_loader.extensions.checking.case import Benchmark, Case
+from kernel_loader._dispatch.loader import resolve
+from kernel_loader._dispatch.ranking import availability
+from kernel_loader._dispatch.registry import REGISTRY
+from kernel_loader._dispatch.verify import verify
+from kernel_loader.extensions.core.checking.case import Benchmark, Case
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.op import Op
 

@@ -11,17 +11,19 @@ for _variable in ("PREFER", "DISABLE", "STRICT", "SELF_CHECK", "JIT"):
 @pytest.fixture
 def registry(monkeypatch):
     """Lets a test register extensions, and see warnings that are given once, without a trace."""
-    from kernel_loader import _warn
-    from kernel_loader._registry import REGISTRY
+    from kernel_loader._dispatch import warn
+    from kernel_loader._dispatch.registry import REGISTRY
 
     monkeypatch.setattr(REGISTRY, "_registered", dict(REGISTRY._registered))
     monkeypatch.setattr(REGISTRY, "_registered_ops", dict(REGISTRY._registered_ops))
-    monkeypatch.setattr(_warn, "_given", {})
+    monkeypatch.setattr(warn, "_given", {})
     return REGISTRY
 
 
 def pytest_addoption(parser):
-    parser.addoption("--target", help="run our CPU kernels as tests/native/targets.py describes")
+    parser.addoption(
+        "--target", help="run our CPU kernels as tests/extensions/shared/csrc/targets.py describes"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,7 +33,7 @@ def runner(request, tmp_path_factory):
     if name is None:
         yield None
         return
-    from tests.native.remote import session_on
+    from tests.extensions.shared.csrc.remote import session_on
 
     with session_on(name, tmp_path_factory.mktemp("runner")) as remote:
         yield remote

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kernel_loader._ranking import availability
-from kernel_loader._registry import REGISTRY
+from kernel_loader._dispatch.ranking import availability
+from kernel_loader._dispatch.registry import REGISTRY
 from kernel_loader.extensions import builtin_ops
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.op_builder.isa import supported_isas

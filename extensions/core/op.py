@@ -10,13 +10,13 @@ import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from kernel_loader.extensions.bases.builtin import ReferenceExtension
-from kernel_loader.extensions.bases.extension import _Extension
+from kernel_loader.extensions.core.bases.builtin import ReferenceExtension
+from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.call import Facts, Growth
 
 if TYPE_CHECKING:
-    from kernel_loader.extensions.checking.case import Benchmark, Case, Samples
     from kernel_loader.extensions.core.call import Call
+    from kernel_loader.extensions.core.checking.case import Benchmark, Case, Samples
     from kernel_loader.extensions.core.contract import Contract
 
 Function = Callable[..., Any]
@@ -179,7 +179,7 @@ class Op:
         return made
 
     def _samples(self) -> Samples:
-        from kernel_loader.extensions.checking.case import complete_samples
+        from kernel_loader.extensions.core.checking.case import complete_samples
 
         if self._samples_module:
             importlib.import_module(self._samples_module)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.machine import Device, Machine
-from kernel_loader.extensions.refusal import Refusal
+from kernel_loader.extensions.core.refusal import Refusal
 
 # MI200 to MI355, and RDNA 3 and 4: those of Triton, and of flash-attn's Composable Kernel build.
 AMD_ARCHS = (

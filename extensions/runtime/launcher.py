@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernel_loader.extensions.bases.extension import _Extension
 from kernel_loader.extensions.core.arguments import tensors_in
+from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.contract import Contract
 from kernel_loader.extensions.core.generated import define
@@ -20,7 +20,7 @@ from kernel_loader.extensions.core.modes import (
     jit_tracing,
 )
 from kernel_loader.extensions.core.parameters import picked
-from kernel_loader.extensions.refusal import NoKernelError, Refusal
+from kernel_loader.extensions.core.refusal import NoKernelError, Refusal
 from kernel_loader.extensions.runtime.gradient import Gradient
 from kernel_loader.extensions.runtime.launch import Launch
 from kernel_loader.extensions.runtime.operators import Operator, operators_of

@@ -35,10 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernel_loader._bench import table
-    from kernel_loader._bench.measure import Result, document, measure
-    from kernel_loader._bench.rows import benchmarked_ops, select_rows
-    from kernel_loader._bench.timing import Stopwatch
+    from kernel_loader._cli.measuring import table
+    from kernel_loader._cli.measuring.measure import Result, document, measure
+    from kernel_loader._cli.measuring.rows import benchmarked_ops, select_rows
+    from kernel_loader._cli.measuring.timing import Stopwatch
 
     kind = (args.device or "cpu").partition(":")[0]
     names, groups = args.names or (benchmarked_ops() if args.all else [_DEFAULT_OP]), args.group

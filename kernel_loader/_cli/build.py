@@ -6,15 +6,15 @@ import fnmatch
 import os
 from collections.abc import Iterator, Sequence
 
-from kernel_loader._ranking import availability
-from kernel_loader._registry import REGISTRY
-from kernel_loader._settings import read_settings, suggestion
-from kernel_loader.extensions.bases.cpp import _CppExtension
-from kernel_loader.extensions.bases.cpu import CpuExtension
-from kernel_loader.extensions.bases.extension import _Extension
-from kernel_loader.extensions.checking.probes import Probes
+from kernel_loader._dispatch.ranking import availability
+from kernel_loader._dispatch.registry import REGISTRY
+from kernel_loader._dispatch.settings import read_settings, suggestion
+from kernel_loader.extensions.core.bases.cpp import _CppExtension
+from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.machine import this_machine
-from kernel_loader.extensions.refusal import Refusal, RefusalError, refusal_from
+from kernel_loader.extensions.core.refusal import Refusal, RefusalError, refusal_from
+from kernel_loader.extensions.shared.cpu import CpuExtension
+from kernel_loader.extensions.shared.probes import Probes
 from kernel_loader.op_builder import jit
 from kernel_loader.op_builder.cache import cache_state
 from kernel_loader.op_builder.environment import SettingError, split_names

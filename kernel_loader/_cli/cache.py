@@ -5,9 +5,9 @@ import contextlib
 import os
 import time
 
-from kernel_loader._registry import REGISTRY
-from kernel_loader.extensions.bases.cpp import _CppExtension
-from kernel_loader.extensions.checking.probes import Probes
+from kernel_loader._dispatch.registry import REGISTRY
+from kernel_loader.extensions.core.bases.cpp import _CppExtension
+from kernel_loader.extensions.shared.probes import Probes
 from kernel_loader.op_builder.cache import cache_state
 from kernel_loader.op_builder.housekeeping import DAY, Stored, stored_builds, sweep_cache
 from kernel_loader.op_builder.spec import identifier

@@ -5,7 +5,7 @@ import contextlib
 import sys
 
 from kernel_loader._cli import _options
-from kernel_loader._text import wants_colour
+from kernel_loader._dispatch.text import wants_colour
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernel_loader._report.facts import gather
-    from kernel_loader._report.text import render
+    from kernel_loader._dispatch.report.facts import gather
+    from kernel_loader._dispatch.report.text import render
 
     with contextlib.redirect_stdout(sys.stderr):  # plugins and vendor packages may print
         facts = gather()

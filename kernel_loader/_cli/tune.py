@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from kernel_loader._cli import _options
 
 if TYPE_CHECKING:
-    from kernel_loader._tuning.evidence import Measurement
+    from kernel_loader._dispatch.tuning.evidence import Measurement
 
 _PATIENCE_SECONDS = 1.0  # calls this long are steady enough to time once
 
@@ -23,10 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernel_loader._report.facts import tuned_classes
-    from kernel_loader._report.text import tuning_lines
-    from kernel_loader._tuning import store
-    from kernel_loader._tuning.evidence import Tuning
+    from kernel_loader._dispatch.report.facts import tuned_classes
+    from kernel_loader._dispatch.report.text import tuning_lines
+    from kernel_loader._dispatch.tuning import store
+    from kernel_loader._dispatch.tuning.evidence import Tuning
 
     if args.forget:
         if args.ops or args.dtype or args.device:
@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _chosen_ops(names: list[str]) -> list[str]:
-    from kernel_loader._loader import resolve
-    from kernel_loader._registry import REGISTRY
+    from kernel_loader._dispatch.loader import resolve
+    from kernel_loader._dispatch.registry import REGISTRY
 
     for name in names:
         if (op := resolve(name)[0]) not in REGISTRY.declarations():
@@ -75,10 +75,10 @@ def _check_writable(folder: str) -> None:
 def _measure_and_save(ops: list[str], args: argparse.Namespace) -> "list[Measurement]":
     from tqdm import tqdm
 
-    from kernel_loader._bench.timing import Stopwatch
-    from kernel_loader._settings import read_settings
-    from kernel_loader._tune import Contest
-    from kernel_loader._tuning import store
+    from kernel_loader._cli.measuring.timing import Stopwatch
+    from kernel_loader._cli.measuring.tune import Contest
+    from kernel_loader._dispatch.settings import read_settings
+    from kernel_loader._dispatch.tuning import store
 
     settings, devices = read_settings(None, None, None), _options.chosen_devices(args.device)
     stopwatches = [Stopwatch(args.seconds, d, patience=_PATIENCE_SECONDS) for d in devices]

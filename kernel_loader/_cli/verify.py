@@ -5,10 +5,10 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from kernel_loader._cli import _options
-from kernel_loader._text import painted, wants_colour, wrapped
+from kernel_loader._dispatch.text import painted, wants_colour, wrapped
 
 if TYPE_CHECKING:
-    from kernel_loader._verify import Verification
+    from kernel_loader._dispatch.verify import Verification
 
 _FORMAT = 1
 _FAILURES_SHOWN = 5
@@ -22,10 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernel_loader._loader import resolve
-    from kernel_loader._registry import REGISTRY
-    from kernel_loader._settings import read_settings
-    from kernel_loader._verify import Verification, verify
+    from kernel_loader._dispatch.loader import resolve
+    from kernel_loader._dispatch.registry import REGISTRY
+    from kernel_loader._dispatch.settings import read_settings
+    from kernel_loader._dispatch.verify import Verification, verify
 
     settings, devices = read_settings(None, None, None), _options.chosen_devices(args.device)
     resolved = map(resolve, args.names or REGISTRY.ops())

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from kernel_loader._dispatch import Kernel
-from kernel_loader._ops import kernel
+from kernel_loader._dispatch.kernel import Kernel
+from kernel_loader._dispatch.ops import kernel
 from kernel_loader.extensions.core.arguments import broadcasts
 from kernel_loader.extensions.core.autocast import autocast_dtype, lowered
 from kernel_loader.extensions.core.tracing import constant_result

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from kernel_loader._dispatch import Kernel
-from kernel_loader._loader import KernelLoader
+from kernel_loader._dispatch.kernel import Kernel
+from kernel_loader._dispatch.loader import KernelLoader
 from kernel_loader._sdpa.function import TORCH_SDPA, attend
 
 Function = Callable[..., Any]

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from kernel_loader._dispatch import Kernel
-from kernel_loader._loader import KernelLoader
+from kernel_loader._dispatch.kernel import Kernel
+from kernel_loader._dispatch.loader import KernelLoader
 from kernel_loader._sdpa.override import SdpaOverride, attention_of
 
 __all__ = ["disable", "enable"]

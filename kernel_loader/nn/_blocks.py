@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_loader.extensions.quantized.weight import QuantizedWeight
+from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.nn._layer_weight import LayerWeight, refuse_write
 
 _FORMAT_BYTES = 8

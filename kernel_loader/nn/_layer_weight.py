@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from kernel_loader.extensions.quantized.weight import QuantizedWeight
+from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 
 # Answered without unpacking anything.
 _FACTS = {"dim", "ndim", "size", "numel", "is_floating_point", "is_cpu", "is_cuda", "is_meta"}

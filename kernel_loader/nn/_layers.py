@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from kernel_loader._ops import call_if, kernel
+from kernel_loader._dispatch.ops import call_if, kernel
 from kernel_loader.nn._fit import (
     HALF_DTYPES,
     NARROW_DTYPES,

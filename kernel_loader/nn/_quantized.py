@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from kernel_loader._ops import kernel
-from kernel_loader.extensions.quantized.weight import QuantizedWeight
+from kernel_loader._dispatch.ops import kernel
+from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.nn._blocks import BlockLayer
 
 

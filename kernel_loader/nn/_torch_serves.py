@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from kernel_loader import _recording
-from kernel_loader._dispatch import Kernel
-from kernel_loader._ops import kernel
-from kernel_loader._ranking import rank
-from kernel_loader.extensions.bases.builtin import BuiltinExtension, ReferenceExtension
-from kernel_loader.extensions.bases.triton_kernels import TritonKernels
+from kernel_loader._dispatch import recording
+from kernel_loader._dispatch.kernel import Kernel
+from kernel_loader._dispatch.ops import kernel
+from kernel_loader._dispatch.ranking import rank
+from kernel_loader.extensions.core.bases.builtin import BuiltinExtension, ReferenceExtension
+from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.tracing import constant_result
@@ -27,7 +27,7 @@ def torch_serves(op: str, x: Any) -> bool:
         return False
     if is_dynamo_compiling():
         return bool(_when_compiled(op, x.device, x.dtype))
-    return not _recording.active and _reference_is_first(kernel(op), x.device, x.dtype, False)
+    return not recording.active and _reference_is_first(kernel(op), x.device, x.dtype, False)
 
 
 @constant_result

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from kernel_loader.extensions.core.arguments import tensors_in
-from kernel_loader.extensions.optimizers.checks import checked_setting, dtypes_of_role
+from kernel_loader.extensions.ops.optimizers.checks import checked_setting, dtypes_of_role
 from kernel_loader.optim import _device, _handover, _settings, _shards, _state
 from kernel_loader.optim._device import Scaling
 from kernel_loader.optim._kinds import COUNTS, Kind, Plan, Share, lists_of

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernel_loader._ops import kernel
-from kernel_loader.extensions.optimizers.widened import are_plain
+from kernel_loader._dispatch.ops import kernel
+from kernel_loader.extensions.ops.optimizers.widened import are_plain
 from kernel_loader.optim import _device
 from kernel_loader.optim._repeats import Caller, Guard
 from kernel_loader.optim._suitable import ops_take

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernel_loader._self_check import is_capturing as is_call_captured
+from kernel_loader._dispatch.self_check import is_capturing as is_call_captured
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.optim._state import Group, with_gradients
 

@@ -9,7 +9,7 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from kernel_loader.extensions.optimizers.checks import HALF_DTYPES
+from kernel_loader.extensions.ops.optimizers.checks import HALF_DTYPES
 from kernel_loader.optim import _state
 from kernel_loader.optim._state import Group, State
 

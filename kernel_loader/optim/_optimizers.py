@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from kernel_loader.extensions.optimizers.checks import check_nesterov
+from kernel_loader.extensions.ops.optimizers.checks import check_nesterov
 from kernel_loader.optim import _handover
 from kernel_loader.optim._base import FusedOptimizer
 from kernel_loader.optim._settings import given

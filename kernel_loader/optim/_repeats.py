@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from kernel_loader import _recording
-from kernel_loader._ops import kernel
-from kernel_loader._plans import _TensorGuards
-from kernel_loader._routing import Route
+from kernel_loader._dispatch import recording
+from kernel_loader._dispatch.ops import kernel
+from kernel_loader._dispatch.plans import _TensorGuards
+from kernel_loader._dispatch.routing import Route
 from kernel_loader.extensions.core.modes import (
     dispatch_modes,
     functorch_active,
@@ -19,8 +19,8 @@ from kernel_loader.extensions.core.modes import (
     is_unobserved,
     watcher,
 )
-from kernel_loader.extensions.optimizers import OPS
-from kernel_loader.extensions.optimizers.layouts import Flat, lie_alike, sizes_of
+from kernel_loader.extensions.ops.optimizers import OPS
+from kernel_loader.extensions.ops.optimizers.layouts import Flat, lie_alike, sizes_of
 
 Lists = dict[str, list[Tensor]]  # by the op's names for them
 
@@ -71,7 +71,7 @@ class Caller:
                 self._routes[key] = route
 
         def run() -> Any:
-            if _recording.active:
+            if recording.active:
                 loaded._record(route)
             return route.function(*placed, **options)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kernel_loader.extensions.core.arguments import FLOAT_DTYPES
-from kernel_loader.extensions.optimizers.checks import dtypes_of_role
+from kernel_loader.extensions.ops.optimizers.checks import dtypes_of_role
 
 _GRAD_DTYPES = {dtype: dtypes_of_role("grads", dtype) for dtype in FLOAT_DTYPES}
 

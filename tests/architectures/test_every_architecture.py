@@ -8,7 +8,7 @@ import torch
 
 pytest.importorskip("transformers")
 
-from kernel_loader._dispatch import Kernel
+from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader.integrations.transformers import patch
 from tests.support import architectures
 from tests.support.dropins import OURS

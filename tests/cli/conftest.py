@@ -2,15 +2,13 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from kernel_loader._cli import main
-
-ROOT = Path(__file__).resolve().parents[2]
+from tests import ROOT
 
 
 class Outcome(NamedTuple):

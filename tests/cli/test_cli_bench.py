@@ -5,14 +5,14 @@ import math
 import pytest
 import torch
 
-from kernel_loader._bench import rows
-from kernel_loader._bench.agreement import disagreement, observe
-from kernel_loader._bench.timing import Stopwatch, Timing
+from kernel_loader._cli.measuring import rows
+from kernel_loader._cli.measuring.agreement import disagreement, observe
+from kernel_loader._cli.measuring.timing import Stopwatch, Timing
 from kernel_loader.extensions import builtin_ops
-from kernel_loader.extensions.checking.case import Benchmark
-from kernel_loader.extensions.checking.probes import Probes
-from kernel_loader.extensions.flash_attention.samples.cases import attention_case
-from kernel_loader.extensions.flash_attention.samples.rivals import sdpa
+from kernel_loader.extensions.core.checking.case import Benchmark
+from kernel_loader.extensions.ops.attention.samples.cases import attention_case
+from kernel_loader.extensions.ops.attention.samples.rivals import sdpa
+from kernel_loader.extensions.shared.probes import Probes
 from kernel_loader.op_builder.isa import supported_isas
 from tests.support.outside_attention import failing, register, wrongly_scaled
 

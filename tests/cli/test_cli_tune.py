@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from kernel_loader import KernelLoader
-from kernel_loader._tuning import store
-from kernel_loader.extensions.flash_attention import FLASH_ATTENTION
-from kernel_loader.extensions.flash_attention.samples import cases
+from kernel_loader._dispatch.tuning import store
+from kernel_loader.extensions.ops.attention import FLASH_ATTENTION
+from kernel_loader.extensions.ops.attention.samples import cases
 from tests.support.outside_attention import attend, quadratic, register, slow
 
 OURS = "flash_attention_cpu"

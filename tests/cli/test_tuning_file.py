@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernel_loader import KernelLoader
-from kernel_loader._tuning import store
-from kernel_loader._tuning.evidence import Entrant, Evidence, Measurement
+from kernel_loader._dispatch.tuning import store
+from kernel_loader._dispatch.tuning.evidence import Entrant, Evidence, Measurement
 
 OURS, SDPA = "flash_attention_cpu", "flash_attention_sdpa"
 QKV = [torch.ones(1, 300, 1, 8)] * 3

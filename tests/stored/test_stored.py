@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from kernel_loader import KernelLoader, QuantizedWeight, SeqLenInfo, nn, optim, record_calls
-from kernel_loader._tuning import store
+from kernel_loader._dispatch.tuning import store
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/kernels.pt"))
 

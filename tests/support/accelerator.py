@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from kernel_loader.extensions.flash_attention import waiting
+from kernel_loader.extensions.core import waiting
 from tests.support.operators import Operators
 
 _COPIES = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu)

@@ -4,10 +4,10 @@ import torch
 from hypothesis import strategies as st
 
 from kernel_loader import SeqLenInfo
-from kernel_loader.extensions.checking.accuracy import mismatches, with_grad
-from kernel_loader.extensions.checking.case import Draw
-from kernel_loader.extensions.flash_attention import FLASH_ATTENTION
-from kernel_loader.extensions.flash_attention.samples.textbook import textbook
+from kernel_loader.extensions.core.checking.accuracy import mismatches, with_grad
+from kernel_loader.extensions.core.checking.case import Draw
+from kernel_loader.extensions.ops.attention import FLASH_ATTENTION
+from kernel_loader.extensions.ops.attention.samples.textbook import textbook
 
 SIDES = st.sampled_from([None, 0, 1, 5, 30, 2**30])
 

@@ -70,7 +70,7 @@ class Project:
             folder.mkdir(parents=True)
         self.source.write_text(KERNEL)
         self.set_value(1)
-        self.base = ("bases.cpu", "CpuExtension")
+        self.base = ("shared.cpu", "CpuExtension")
         self.processes = []
 
     def set_value(self, value):

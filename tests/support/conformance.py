@@ -3,8 +3,8 @@
 import pytest
 
 from kernel_loader import KernelLoader, NoKernelError
-from kernel_loader._registry import REGISTRY
-from kernel_loader.extensions.checking.accuracy import mismatches, with_grad
+from kernel_loader._dispatch.registry import REGISTRY
+from kernel_loader.extensions.core.checking.accuracy import mismatches, with_grad
 
 
 def samples_of(op):

@@ -1,6 +1,6 @@
 """ColossalAI's kernel loaders and `ColoAttention`, on any device."""
 
-from kernel_loader._loader import KernelLoader
+from kernel_loader._dispatch.loader import KernelLoader
 from kernel_loader.compat.colossalai._attention_loaders import (
     FlashAttentionDaoLoader,
     FlashAttentionForFloatAndCustomMaskLoader,
@@ -13,7 +13,7 @@ from kernel_loader.compat.colossalai._colo_attention import (
     get_pad_info,
     invert_mask,
 )
-from kernel_loader.compat.colossalai._other_loaders import (
+from kernel_loader.compat.colossalai._module_loaders import (
     CPUAdamLoader,
     FusedOptimizerLoader,
     InferenceOpsLoader,

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_loader._dispatch import Kernel
-from kernel_loader._loader import KernelLoader
-from kernel_loader._ops import kernel
+from kernel_loader._dispatch.kernel import Kernel
+from kernel_loader._dispatch.loader import KernelLoader
+from kernel_loader._dispatch.ops import kernel
 from kernel_loader.extensions.core.arguments import is_expanded, number, whole_number
 from kernel_loader.extensions.core.indices import check_values
 from kernel_loader.extensions.core.modes import can_read, refuse_host_read

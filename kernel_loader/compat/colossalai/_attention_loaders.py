@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from kernel_loader._dispatch import Kernel
-from kernel_loader._loader import KernelLoader
-from kernel_loader._mask_notes import note_on
-from kernel_loader._ops import kernel
+from kernel_loader._dispatch.kernel import Kernel
+from kernel_loader._dispatch.loader import KernelLoader
+from kernel_loader._dispatch.mask_notes import note_on
+from kernel_loader._dispatch.ops import kernel
 from kernel_loader.compat._arguments import check_tensors
-from kernel_loader.extensions.bases.extension import _Extension
-from kernel_loader.extensions.flash_attention.dense import real_tokens
-from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
+from kernel_loader.extensions.core.bases.extension import _Extension
+from kernel_loader.extensions.ops.attention.dense import real_tokens
+from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 
 _OUR_NAMES = {"flash_attention_sdpa_cuda": "flash_attention_sdpa"}
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernel_loader._loader import KernelLoader
-from kernel_loader._mask_notes import attach_note
-from kernel_loader._warn import warn_once
+from kernel_loader._dispatch.loader import KernelLoader
+from kernel_loader._dispatch.mask_notes import attach_note
+from kernel_loader._dispatch.warn import warn_once
 from kernel_loader.compat._arguments import check_tensors
 from kernel_loader.compat.colossalai._attention_loaders import (
     FlashAttentionAdapter,
@@ -22,8 +22,8 @@ from kernel_loader.compat.colossalai._attention_loaders import (
     same_positions,
 )
 from kernel_loader.extensions.core.modes import refuse_host_read
-from kernel_loader.extensions.flash_attention.dense import both
-from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
+from kernel_loader.extensions.ops.attention.dense import both
+from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 
 _LARGEST_MASK_BYTES = 10**10  # from here on, ColossalAI too gives an empty tensor in its place
 _TOP_LEFT_WARNING = (

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernel_loader._dispatch import Kernel
+from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader.compat.colossalai._adapter import (
     check_shape,
     is_on_the_host,

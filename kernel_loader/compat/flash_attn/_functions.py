@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernel_loader._ops import kernel
+from kernel_loader._dispatch.ops import kernel
 from kernel_loader.compat._arguments import check_tensors
 from kernel_loader.compat.flash_attn._options import integer, score_options
 from kernel_loader.compat.flash_attn._pages import (
@@ -15,12 +15,12 @@ from kernel_loader.compat.flash_attn._pages import (
     used_blocks,
 )
 from kernel_loader.extensions.core.modes import refuse_host_read
-from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
-from kernel_loader.extensions.flash_attention.waiting import (
+from kernel_loader.extensions.core.waiting import (
     check_without_waiting,
     may_wait_for,
     stays_unread,
 )
+from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 
 
 def flash_attn_func(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernel_loader._ops import kernel
-from kernel_loader._paged import has_paged_kernel
+from kernel_loader._dispatch.ops import kernel
+from kernel_loader._dispatch.paged import has_paged_kernel
 from kernel_loader.compat._arguments import check_tensors
 from kernel_loader.compat.flash_attn._caches import Caches, Table
 from kernel_loader.compat.flash_attn._options import score_options
@@ -15,7 +15,7 @@ from kernel_loader.compat.flash_attn._pages import check_table
 from kernel_loader.compat.flash_attn._read_spans import ReadSpans
 from kernel_loader.compat.flash_attn._unread_spans import UnreadSpans
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES, check_dtype, whole_number
-from kernel_loader.extensions.flash_attention.waiting import may_wait_for, stays_unread
+from kernel_loader.extensions.core.waiting import may_wait_for, stays_unread
 
 _TENSOR_NAMES = ("q", "k_cache", "v_cache", "k?", "v?", "rotary_cos?", "rotary_sin?")
 

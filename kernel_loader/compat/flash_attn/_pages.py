@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kernel_loader.compat._arguments import check_tensors
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES, check_dtype
-from kernel_loader.extensions.flash_attention.waiting import check_without_waiting
+from kernel_loader.extensions.core.waiting import check_without_waiting
 
 
 def check_table(name: str, table: Tensor, cache: Tensor, sequences: int) -> int:

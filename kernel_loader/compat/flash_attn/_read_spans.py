@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_loader._ops import kernel
+from kernel_loader._dispatch.ops import kernel
 from kernel_loader.compat.flash_attn._caches import Caches
 from kernel_loader.compat.flash_attn._pages import gather_pages, used_blocks
 from kernel_loader.extensions.core.modes import refuse_host_read
-from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
+from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 
 
 class ReadSpans:

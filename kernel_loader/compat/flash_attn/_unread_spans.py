@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernel_loader._ops import kernel
-from kernel_loader._paged import has_paged_kernel
+from kernel_loader._dispatch.ops import kernel
+from kernel_loader._dispatch.paged import has_paged_kernel
 from kernel_loader.compat.flash_attn._caches import Caches
 from kernel_loader.compat.flash_attn._pages import gather_pages, slots_at, used_blocks
-from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
-from kernel_loader.extensions.flash_attention.waiting import check_without_waiting
+from kernel_loader.extensions.core.waiting import check_without_waiting
+from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 
 _FEW_QUERIES = 16  # so many may each read the keys by themselves
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kernel_loader.extensions.core.modes import refuse_host_read
-from kernel_loader.extensions.flash_attention.seq_len_info import SeqLenInfo
+from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 
 __all__ = [
     "index_first_axis",

@@ -9,10 +9,10 @@ if Version(transformers.__version__).release < (5, 27):
         'installed; run: pip install --upgrade "transformers>=5.27"'
     )
 
-from kernel_loader.integrations.transformers._attention import register
-from kernel_loader.integrations.transformers._describe import describe
-from kernel_loader.integrations.transformers._gguf import from_gguf
-from kernel_loader.integrations.transformers._patch import patch, unpatch
-from kernel_loader.integrations.transformers._quantize import quantize
+from kernel_loader._patching.describe import describe
+from kernel_loader._patching.patch import patch, unpatch
+from kernel_loader._patching.quantizing.quantize import quantize
+from kernel_loader.integrations.transformers.attention.function import register
+from kernel_loader.integrations.transformers.gguf.load import from_gguf
 
 __all__ = ["describe", "from_gguf", "patch", "quantize", "register", "unpatch"]

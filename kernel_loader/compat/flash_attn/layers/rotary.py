@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernel_loader._ops import kernel
+from kernel_loader._dispatch.ops import kernel
 from kernel_loader.compat._arguments import check_tensors
 from kernel_loader.compat.flash_attn._pages import sequences_and_positions
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES, check_dtype, whole_number
 from kernel_loader.extensions.core.modes import wants_grad
-from kernel_loader.extensions.flash_attention.waiting import check_without_waiting
+from kernel_loader.extensions.core.waiting import check_without_waiting
 
 __all__ = [
     "RotaryEmbedding",

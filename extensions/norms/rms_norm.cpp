@@ -1,8 +1,0 @@
-#include "norms/root_mean_square.h"
-
-namespace kl::KL_ISA {
-
-KL_EXPORT(forward, NormArgs, normalize<RootMeanSquare>)
-KL_EXPORT(backward, NormBackwardArgs, normalize_backward<RootMeanSquare>)
-
-}  // namespace kl::KL_ISA

@@ -1,0 +1,27 @@
+"""The independent formulas, sample calls and benchmarks of the three ops."""
+
+from kernel_loader.extensions.ops.attention import (
+    FLASH_ATTENTION,
+    KV_CACHE_WRITE,
+    PAGED_ATTENTION,
+)
+from kernel_loader.extensions.ops.attention.samples import (
+    benchmarks,
+    cache_write,
+    cases,
+    gpu_benchmarks,
+    paged,
+    textbook,
+)
+
+FLASH_ATTENTION.samples(
+    cases.CASES,
+    formula=textbook.textbook,
+    probe=cases.probe,
+    benchmarks=(*benchmarks.BENCHMARKS, *gpu_benchmarks.GPU_BENCHMARKS),
+    random={"dropout_p": 0.5},
+)
+for op, module in ((PAGED_ATTENTION, paged), (KV_CACHE_WRITE, cache_write)):
+    op.samples(
+        module.CASES, formula=module.textbook, probe=module.probe, benchmarks=module.BENCHMARKS
+    )

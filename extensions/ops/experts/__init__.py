@@ -1,0 +1,36 @@
+"""`moe_dispatch` sorts tokens by their experts; `moe_combine` sums the experts' rows back."""
+
+from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
+from kernel_loader.extensions.core.op import Op, family
+from kernel_loader.extensions.shared.cpu import CpuExtension
+
+
+class MoeDispatchCpu(CpuExtension):
+    name = "moe_dispatch_cpu"
+    features = ("backward",)
+    _wrapper = "Dispatch"
+
+
+class MoeCombineCpu(CpuExtension):
+    name = "moe_combine_cpu"
+    features = ("backward",)
+    _wrapper = "Combine"
+
+
+class MoeDispatchTriton(TritonKernels):
+    name = "moe_dispatch_triton"
+    features = ("backward",)
+
+
+class MoeCombineTriton(TritonKernels):
+    name = "moe_combine_triton"
+    features = ("backward",)
+
+
+MOE_DISPATCH = Op(
+    "moe_dispatch", [MoeDispatchTriton, MoeDispatchCpu], **family(__name__, dtype_of="x")
+)
+MOE_COMBINE = Op(
+    "moe_combine", [MoeCombineTriton, MoeCombineCpu], **family(__name__, dtype_of="rows")
+)
+OPS = (MOE_DISPATCH, MOE_COMBINE)

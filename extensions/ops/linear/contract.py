@@ -1,0 +1,55 @@
+"""The formula, checks, launch and gradient of `linear`."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from kernel_loader.extensions.core.call import Facts
+from kernel_loader.extensions.ops.linear import LINEAR
+from kernel_loader.extensions.shared.products.checks import check_projection
+from kernel_loader.extensions.shared.products.host import product_size, shape_traits
+
+
+@LINEAR.reference
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+@LINEAR.check
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> Facts:
+    check_projection("x", x, weight, bias)
+    if is_compiling():
+        return Facts(size=None)
+    rows = x.numel() // (x.shape[-1] or 1)
+    shape = shape_traits(
+        rows, weight.shape[0], weight.shape[1], is_transposed=weight.stride(1) != 1
+    )
+    return Facts(size=product_size(rows, weight.numel()), limits={"shapes": shape})
+
+
+@LINEAR.outputs("out")
+def _out(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+@LINEAR.gradient(saved_only_for={"x": ["weight"], "weight": ["x"]})
+def _gradient(
+    kernels: Any,
+    grad_out: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    wants_bias: bool,
+) -> dict[str, Tensor]:
+    """Made of the op itself, so that it has derivatives of every order."""
+    rows = math.prod(grad_out.shape[:-1])
+    flat = grad_out.reshape(rows, grad_out.shape[-1])
+    found = {"bias": flat.sum(0)} if wants_bias else {}
+    if weight is not None:
+        (found["x"],) = kernels.forward(grad_out, weight.t(), None)
+    if x is not None:
+        columns = x.reshape(rows, x.shape[-1]).t()
+        (found["weight"],) = kernels.forward(flat.t(), columns, None)
+    return found

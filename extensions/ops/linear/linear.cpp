@@ -1,0 +1,35 @@
+// The entry points of `linear`. Its gradient is two more such products.
+#include "shared/csrc/matmul/product.h"
+#include "shared/csrc/matmul/projections.h"
+
+namespace kl::KL_ISA {
+namespace {
+
+struct Arguments {
+  KL_FIELDS(MatrixTensor x; Tensor weight, bias; MatrixTensor out;)
+};
+
+Error linear(const Runtime& runtime, const Tensor& x, const Tensor& weight, const Output& output) {
+  KL_REQUIRE(x.is_float(), "x must be float32, bfloat16 or float16");
+  KL_REQUIRE(weight.dtype == x.dtype && weight.has_shape({weight.size[0], x.size[1]}),
+             "weight must be (outputs, inputs), with the last size and dtype of x");
+  if (Error error = output.check(x.dtype, x.size[0], weight.size[0])) return error;
+  return multiply(Product{runtime, x, weight, output});
+}
+
+Error forward(const Arguments& a) {
+  return linear(a.runtime, a.x, a.weight, {a.out, a.bias, Tensor{}, Activation::kNone});
+}
+
+Error project(const Projections& a) {
+  return a.each([&](const Tensor& weight, int64_t, const Output& output) {
+    return linear(a.runtime, a.x, weight, output);
+  });
+}
+
+}  // namespace
+
+KL_EXPORT(forward, Arguments, forward)
+KL_EXPORT(project, Projections, project)
+
+}  // namespace kl::KL_ISA

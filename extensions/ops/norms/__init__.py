@@ -1,0 +1,72 @@
+"""Norms over the last dimension: `layer_norm`, `rms_norm`, and `add_rms_norm` after a residual."""
+
+from kernel_loader.extensions.core.bases.npu import NpuExtension
+from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
+from kernel_loader.extensions.core.call import Call
+from kernel_loader.extensions.core.op import Op, family
+from kernel_loader.extensions.shared.cpu import CpuExtension
+
+
+class NormCpu(CpuExtension):
+    features = ("backward", "empty", "mixed_dtypes")
+
+
+class LayerNormCpu(NormCpu):
+    name = "layer_norm_cpu"
+
+
+class RmsNormCpu(NormCpu):
+    name = "rms_norm_cpu"
+
+
+class AddRmsNormCpu(NormCpu):
+    name = "add_rms_norm_cpu"
+
+
+class RmsNormNpu(NpuExtension):
+    name = "rms_norm_npu"
+    features = ("backward", "subclass", "mixed_dtypes")
+
+    def _suits_older_chips(self, call: Call) -> bool:
+        return "mixed_dtypes" not in call.features
+
+
+class NormTriton(TritonKernels):
+    features = ("backward", "empty", "mixed_dtypes")
+
+
+class LayerNormTriton(NormTriton):
+    name = "layer_norm_triton"
+
+    def _torch_has_a_kernel(self, call: Call) -> bool:
+        return not _reference_widens(call)
+
+
+class RmsNormTriton(NormTriton):
+    name = "rms_norm_triton"
+
+    def _torch_has_a_kernel(self, call: Call) -> bool:
+        return _torch_fuses_rms_norm() and not _reference_widens(call)
+
+
+class AddRmsNormTriton(NormTriton):
+    name = "add_rms_norm_triton"
+
+
+def _reference_widens(call: Call) -> bool:
+    """torch's kernels take one dtype."""
+    return "mixed_dtypes" in call.features and call.dtype != "float32"
+
+
+def _torch_fuses_rms_norm() -> bool:
+    """This operator came with the CUDA kernel. The forward one is older, for Apple's GPUs."""
+    import torch
+
+    return hasattr(torch.ops.aten, "_fused_rms_norm_backward")
+
+
+_SHARED = family(__name__, dtype_of="x")
+LAYER_NORM = Op("layer_norm", [LayerNormTriton, LayerNormCpu], **_SHARED)
+RMS_NORM = Op("rms_norm", [RmsNormTriton, RmsNormNpu, RmsNormCpu], **_SHARED)
+ADD_RMS_NORM = Op("add_rms_norm", [AddRmsNormTriton, AddRmsNormCpu], **_SHARED)
+OPS = (LAYER_NORM, RMS_NORM, ADD_RMS_NORM)

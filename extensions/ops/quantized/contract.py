@@ -1,0 +1,82 @@
+"""The formula, checks, launches and gradient of `quantized_linear`."""
+
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernel_loader.extensions.core.arguments import check_dtype, size_class
+from kernel_loader.extensions.core.call import Facts
+from kernel_loader.extensions.core.rows import check_rows, widened
+from kernel_loader.extensions.ops.quantized import QUANTIZED_LINEAR
+from kernel_loader.extensions.shared.blocks.formats import Name
+from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
+
+
+def _quantized(name: str, value: Any) -> QuantizedWeight:
+    if not isinstance(value, QuantizedWeight):
+        raise TypeError(f"{name} must be a QuantizedWeight, not {type(value).__name__}")
+    return value
+
+
+@QUANTIZED_LINEAR.reference
+def quantized_linear(
+    x: Tensor, weight: Annotated[QuantizedWeight, _quantized], bias: Tensor | None = None
+) -> Tensor:
+    values = weight.dequantize()
+    if x.dtype == torch.float16:  # which cannot hold every weight
+        return F.linear(widened(x), values, None if bias is None else widened(bias)).to(x.dtype)
+    return F.linear(x, values.to(x.dtype), bias)
+
+
+@QUANTIZED_LINEAR.check
+def _check(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Facts:
+    shape, (_, outputs, inputs, device) = check_rows("x", x), weight._plan_key
+    if shape[-1] != inputs:
+        raise ValueError(
+            f"x has shape {tuple(shape)}; its last size must be {inputs}, "
+            f"because weight has shape {(outputs, inputs)}"
+        )
+    if device != x.device:
+        raise ValueError(f"weight is on {device}, but x is on {x.device}")
+    if bias is not None:
+        check_dtype("bias", bias, (x.dtype,))
+        if bias.shape != (outputs,):
+            raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be ({outputs},)")
+    return Facts(size=size_class(x.numel()), limits={"formats": weight.format})
+
+
+@QUANTIZED_LINEAR.steps
+def _multiply(kernels: Any, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Any:
+    format, outputs, inputs, _ = weight._plan_key
+    return kernels.forward(x, weight._packed, bias, format, outputs, inputs)[0]
+
+
+@QUANTIZED_LINEAR.outputs("out")
+def _out(
+    x: Tensor, packed: Tensor, bias: Tensor | None, format: Name, outputs: int, inputs: int
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], outputs))
+
+
+@QUANTIZED_LINEAR.outputs("grad_x", of="backward")
+def _grad_x(grad_out: Tensor, packed: Tensor, format: Name, inputs: int) -> Tensor:
+    return grad_out.new_empty((*grad_out.shape[:-1], inputs))
+
+
+@QUANTIZED_LINEAR.gradient
+def _gradient(
+    kernels: Any,
+    grad_out: Tensor,
+    packed: Tensor,
+    format: Name,
+    inputs: int,
+    wants_x: bool,
+    wants_bias: bool,
+) -> dict[str, Tensor]:
+    """That of the exact product: the rounding of x has no useful derivative."""
+    found = {"bias": grad_out[None].flatten(0, -2).sum(0)} if wants_bias else {}
+    if wants_x:
+        (found["x"],) = kernels.backward(grad_out, packed, format, inputs)
+    return found

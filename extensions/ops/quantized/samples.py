@@ -1,0 +1,114 @@
+"""The formula, sample calls and benchmarks of `quantized_linear`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernel_loader.extensions import builtin_ops
+from kernel_loader.extensions.core.call import Call
+from kernel_loader.extensions.core.checking.case import Arguments, Benchmark, Case, Draw
+from kernel_loader.extensions.ops.quantized import QUANTIZED_LINEAR
+from kernel_loader.extensions.shared.blocks.formats import FORMATS
+from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
+
+GRAD = ("x", "bias")
+_DISTINCT_ROWS = 512  # drawing more would take longer than timing them
+
+
+def textbook(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """Exact in float64. Other dtypes round x to int8, so that the tolerance allows for it."""
+    values = weight.dequantize().cpu().to(torch.promote_types(x.dtype, torch.float32))
+    wide = x.to(values.dtype)
+    if x.dtype != torch.float64:
+        groups = wide.detach().unflatten(-1, (x.shape[-1] // 32, 32))
+        scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=2.0**-126)
+        wide = wide + ((groups * scales.reciprocal()).round() * scales - groups).flatten(-2)
+    product = wide @ values.T
+    return (product if bias is None else product + bias).to(x.dtype)
+
+
+def random_weight(draw: Draw, format: str, outputs: int, inputs: int) -> QuantizedWeight:
+    """Every bit is random, but for the scales, which keep the weights near 1 / sqrt(inputs)."""
+    values, size, place, decode = FORMATS[format]
+    rows, count, on_cpu = min(outputs, _DISTINCT_ROWS), inputs // values, Draw(0, torch.float16)
+    on_cpu.generator = draw.generator
+    blocks = on_cpu.integers(0, 256, rows, count, size).to(torch.uint8)
+    if blocks.numel():
+        scales = on_cpu(rows, count, (place.stop - place.start) // 2)
+        blocks[..., place] = scales.view(torch.uint8)
+        spread = decode(blocks).square().mean().sqrt() * inputs**0.5
+        blocks[..., place] = (scales.float() / spread).half().view(torch.uint8)
+    every = blocks.flatten(1).repeat(-(-outputs // _DISTINCT_ROWS) or 1, 1)[:outputs]
+    return QuantizedWeight.from_gguf(every, format).to(draw.device)
+
+
+def layer(
+    name: str, format: str, rows: tuple[int, ...], inputs: int, outputs: int, bias: bool = True
+) -> Case:
+    def make(draw: Draw) -> Arguments:
+        weight = random_weight(draw, format, outputs, inputs)
+        return dict(x=draw(*rows, inputs), weight=weight, bias=draw(outputs) if bias else None)
+
+    return Case(name, make, GRAD)
+
+
+def _strided(draw: Draw) -> Arguments:
+    x = draw(5, 3, 129).transpose(0, 1)[..., 1::2]
+    return dict(x=x, weight=random_weight(draw, "q8_0", 9, 64), bias=draw(18)[::2])
+
+
+def _odd_rows(draw: Draw) -> Arguments:
+    x = draw(4, 64)
+    x[0], x[1, :32], x[2, 40] = 0, 0, torch.nan
+    return dict(x=x, weight=random_weight(draw, "q4_0", 40, 64), bias=None)
+
+
+def _probe(call: Call) -> Case:
+    (format,) = call.limit("formats")
+    return layer("probe", format, (64,), 256, 8, bias="bias" in call.options)
+
+
+def _torch(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[], Tensor]:
+    return functools.partial(F.linear, x, weight.dequantize().to(x.dtype), bias)
+
+
+def _our_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[], Tensor]:
+    (ours,) = (each for each in builtin_ops()["linear"]._extensions if each.name == "linear_cpu")
+    return functools.partial(ours().load(), x, weight.dequantize().to(x.dtype), bias)
+
+
+def _benchmark(format: str, rows: int, inputs: int, outputs: int) -> Benchmark:
+    case = layer(f"{format}_{rows}x{inputs}x{outputs}", format, (rows,), inputs, outputs, False)
+    floats = outputs * inputs // FORMATS[format].values * FORMATS[format].size / 4
+    return Benchmark(
+        replace(case, dtypes=("float32",)),
+        {"eager": _torch, "linear_cpu": _our_linear},
+        "decode" if rows == 1 else "prompt",
+        elements_read=floats if rows == 1 else None,
+        tolerance=0.01,
+    )
+
+
+_TIMED = ("q8_0", "q4_0", "q4_k", "q6_k")
+QUANTIZED_LINEAR.samples(
+    (
+        *(layer(format, format, (2, 5), 512, 70) for format in FORMATS),
+        *(replace(layer(f"{f}_vector", f, (), 256, 170), grad=()) for f in FORMATS),
+        layer("no_bias", "q8_0", (3,), 96, 32, bias=False),
+        layer("no_rows", "q4_0", (2, 0), 32, 4),
+        layer("no_inputs", "q4_k", (3,), 0, 4),
+        layer("no_outputs", "q8_0", (3,), 32, 0),
+        Case("strided", _strided, GRAD),
+        Case("zeros_and_nan", _odd_rows, extreme=True),
+    ),
+    formula=textbook,
+    probe=_probe,
+    benchmarks=[
+        *(_benchmark(format, 1, 2048, 1 << 17) for format in _TIMED),  # a language model's head
+        *(_benchmark(format, 256, 2048, 2048) for format in _TIMED),
+    ],
+)

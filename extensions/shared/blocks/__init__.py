@@ -1,0 +1,1 @@
+"""GGUF's block formats, and weights that are kept in them."""

@@ -1,0 +1,189 @@
+"""`QuantizedWeight`: a matrix in one of GGUF's block formats."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_loader.extensions.core.arguments import FLOAT_DTYPES, check_dtype
+from kernel_loader.extensions.core.modes import can_read
+from kernel_loader.extensions.runtime.pages import prefer_huge_pages
+from kernel_loader.extensions.shared.blocks.encoding import ENCODERS
+from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS, pack, unpack
+
+_SLAB_VALUES = 1 << 20  # converted at once, which bounds the working memory
+
+
+class QuantizedWeight:
+    """An `(outputs, inputs)` matrix for `quantized_linear`. It never changes.
+
+    Make one with `quantize` or `from_gguf`. It owns its memory, and pickles as GGUF's bytes.
+    """
+
+    __module__ = "kernel_loader"  # the name that pickles hold
+
+    _packed: Tensor
+    _plan_key: tuple[str, int, int, torch.device]  # format, outputs, inputs and device
+
+    def __init__(self) -> None:
+        raise TypeError("use QuantizedWeight.quantize or QuantizedWeight.from_gguf")
+
+    @classmethod
+    def quantize(cls, weight: Tensor, format: str = "q8_0") -> "QuantizedWeight":
+        """Round a float matrix to "q8_0" or "q4_0"."""
+        format = format_named(format, ENCODERS)
+        _check_matrix("weight", weight, FLOAT_DTYPES, "(outputs, inputs)")
+        inputs = weight.shape[1]
+        check_width("weight", inputs, format)
+
+        def encode(rows: Tensor) -> Tensor:
+            groups = rows.detach().float().reshape(len(rows), inputs // 32, 32)
+            blocks = ENCODERS[format](groups)
+            if _has_bad_scale(blocks, format):
+                fault = (
+                    "is too large for float16 scales" if rows.isfinite().all() else "is not finite"
+                )
+                raise ValueError(f"weight has a value that {fault}")
+            return blocks
+
+        return cls._from_rows(weight, encode, format, inputs)
+
+    @classmethod
+    def from_gguf(cls, blocks: Tensor, format: str) -> "QuantizedWeight":
+        """From uint8 `(outputs, bytes per row)`, as a GGUF file holds a tensor. It copies them."""
+        format = format_named(format, FORMATS)
+        if hasattr(blocks, "__array_interface__"):  # the gguf package reads files into NumPy
+            blocks = torch.tensor(blocks)
+        _check_matrix("blocks", blocks, (torch.uint8,), "(outputs, bytes per row)")
+        values, size, *_ = FORMATS[format]
+        count, spare = divmod(blocks.shape[1], size)
+        if spare:
+            raise ValueError(
+                f"blocks has {blocks.shape[1]} bytes in a row; "
+                f"{format} needs a multiple of {size}, for each {values} inputs"
+            )
+
+        def checked(rows: Tensor) -> Tensor:
+            split = rows.reshape(len(rows), count, size)
+            if _has_bad_scale(split, format):
+                raise ValueError(f"blocks has a scale that is not finite; is it really {format}?")
+            return split
+
+        return cls._from_rows(blocks, checked, format, count * values)
+
+    @property
+    def format(self) -> str:
+        return self._plan_key[0]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._plan_key[1:3])
+
+    @property
+    def device(self) -> torch.device:
+        return self._plan_key[3]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+        return self._packed.numel()
+
+    def to_gguf(self) -> Tensor:
+        """A copy of its blocks: uint8 `(outputs, bytes per row)`."""
+        return self._rows(lambda blocks: blocks, torch.uint8, FORMATS[self.format].size)
+
+    def dequantize(self) -> Tensor:
+        """Its values, in float32."""
+        format = FORMATS[self.format]
+        return self._rows(format.decode, torch.float32, format.values)
+
+    def to(self, device: torch.device | str | int) -> "QuantizedWeight":
+        return self._of(self._packed.to(torch.device(device)), *self._plan_key[:3])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": self.format, "blocks": self.to_gguf()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(self.from_gguf(state["blocks"], state["format"])))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+        return self._of(copy.deepcopy(self._packed, memo), *self._plan_key[:3])
+
+    def __repr__(self) -> str:
+        return f"<QuantizedWeight {self.format} {tuple(self.shape)} on {self.device}>"
+
+    @classmethod
+    def _of(cls, packed: Tensor, format: str, outputs: int, inputs: int) -> "QuantizedWeight":
+        made = object.__new__(cls)
+        made._packed, made._plan_key = packed, (format, outputs, inputs, packed.device)
+        return made
+
+    @classmethod
+    def _from_rows(
+        cls, matrix: Tensor, to_blocks: Callable[[Tensor], Tensor], format: str, inputs: int
+    ) -> "QuantizedWeight":
+        packed = empty_packed(format, len(matrix), inputs, matrix.device)
+        for panels, rows in slabs(len(matrix), inputs) if not matrix.is_meta else ():
+            packed[panels] = pack(to_blocks(matrix[rows]), FORMATS[format])
+        return cls._of(packed, format, len(matrix), inputs)
+
+    def _rows(self, convert: Callable[[Tensor], Tensor], dtype: torch.dtype, each: int) -> Tensor:
+        format, outputs, inputs, _ = self._plan_key
+        width = inputs // FORMATS[format].values * each
+        if not can_read(self._packed):  # a tracer would record every slab
+            blocks = unpack(self._packed, FORMATS[format])[:outputs]
+            return convert(blocks).reshape(outputs, width)
+        matrix = self._packed.new_empty((outputs, width), dtype=dtype)
+        for panels, rows in slabs(outputs, inputs):
+            blocks = unpack(self._packed[panels], FORMATS[format])[: rows.stop - rows.start]
+            matrix[rows] = convert(blocks).flatten(1)
+        return matrix
+
+
+def format_named(format: object, known: Collection[str]) -> str:
+    """GGUF's own tools spell the names in capitals."""
+    if not isinstance(format, str):
+        raise TypeError(f"format must be a string, not {type(format).__name__}")
+    if format.lower() not in known:
+        raise ValueError(f"format is {format!r}; it must be one of {', '.join(known)}")
+    return format.lower()
+
+
+def check_width(name: str, inputs: int, format: str) -> None:
+    if inputs % (values := FORMATS[format].values):
+        raise ValueError(f"{name} has {inputs} inputs; {format} needs a multiple of {values}")
+
+
+def empty_packed(format: str, outputs: int, inputs: int, device: torch.device | None) -> Tensor:
+    values, size, *_ = FORMATS[format]
+    shape = (-(-outputs // PANEL_ROWS), inputs // values, PANEL_ROWS * size)
+    packed = torch.empty(shape, dtype=torch.uint8, device=device)
+    if packed.is_cpu and can_read(packed):
+        prefer_huge_pages(packed.data_ptr(), packed.numel())
+    return packed
+
+
+def slabs(outputs: int, inputs: int) -> Iterator[tuple[slice, slice]]:
+    """Runs of whole panels, each with its rows."""
+    panels = max(_SLAB_VALUES // (PANEL_ROWS * inputs), 1) if inputs else 1
+    for row in range(0, outputs if inputs else 0, panels * PANEL_ROWS):
+        first = row // PANEL_ROWS
+        yield slice(first, first + panels), slice(row, min(row + panels * PANEL_ROWS, outputs))
+
+
+def _check_matrix(name: str, matrix: object, dtypes: tuple[torch.dtype, ...], meaning: str) -> None:
+    if not isinstance(matrix, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(matrix).__name__}")
+    if matrix.layout is not torch.strided or matrix.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+    check_dtype(name, matrix, dtypes)
+    if matrix.dim() != 2:
+        raise ValueError(f"{name} has shape {tuple(matrix.shape)}; it must be {meaning}")
+
+
+def _has_bad_scale(blocks: Tensor, format: str) -> bool:
+    """A float16 whose exponent is all ones is infinite or NaN."""
+    high_bytes = blocks[..., FORMATS[format].scales][..., 1::2]
+    return bool((high_bytes & 0x7C == 0x7C).any())

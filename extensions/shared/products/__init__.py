@@ -1,0 +1,1 @@
+"""What the ops that multiply by a weight share."""

@@ -1,0 +1,1 @@
+"""From a call to a backend: the registry, ranking, routing, plans and tuning."""

@@ -1,0 +1,60 @@
+"""The default loader's kernels, by op name: how drop-ins, modules and optimizers reach them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from kernel_loader._dispatch.kernel import Kernel
+from kernel_loader._dispatch.loader import KernelLoader
+from kernel_loader._dispatch.registry import REGISTRY
+from kernel_loader.extensions.core.tracing import constant_result
+
+
+class _Loaded:
+    """Kernels as attributes: torch.compile sees one that appears mid-trace, unlike a dict's key."""
+
+
+_kernels: dict[str, Kernel] = {}
+_registered: dict[str, object] = {}  # the registry's extensions, as the loaded kernels saw them
+
+
+def kernel(op: str) -> Kernel:
+    """`KernelLoader().load(op)`, loaded at first use and kept until an extension is registered."""
+    if is_dynamo_compiling() or op not in _kernels or _registered != REGISTRY._registered:
+        _load(op)
+        loaded: Kernel = getattr(_Loaded, op)
+        return loaded
+    return _kernels[op]
+
+
+def call_if(op: str, fits: Callable[..., bool], setting: Any, *args: Any) -> Any:
+    """`kernel(op)(*args)` if `fits(setting, *args)`, and otherwise None.
+
+    A yes is kept with the call's plan, so `fits` may read only the setting and what a plan tests:
+    types, layouts, constants and modes.
+    """
+    if is_dynamo_compiling() or op not in _kernels or _registered != REGISTRY._registered:
+        return kernel(op)(*args) if fits(setting, *args) else None
+    return _kernels[op]._call_if(fits, setting, args)
+
+
+def forget() -> None:
+    """Make the next use of each op see the environment and the registered extensions anew."""
+    _kernels.clear()
+    for op, loaded in list(vars(_Loaded).items()):
+        if isinstance(loaded, Kernel):
+            delattr(_Loaded, op)
+
+
+@constant_result
+def _load(op: str) -> None:
+    """torch.compile runs this for real instead of tracing it."""
+    if _registered != REGISTRY._registered:
+        forget()
+        _registered.clear()
+        _registered.update(REGISTRY._registered)
+    if op not in _kernels:
+        loaded = KernelLoader().load(op)
+        setattr(_Loaded, op, loaded)
+        _kernels[op] = loaded

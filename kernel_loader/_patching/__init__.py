@@ -1,0 +1,1 @@
+"""`patch`, `quantize` and `describe`, for any module."""

@@ -1,0 +1,1 @@
+"""Putting a model's weights in blocks."""

@@ -1,0 +1,1 @@
+"""Our attention as one of transformers' implementations."""

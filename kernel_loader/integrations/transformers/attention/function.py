@@ -1,0 +1,165 @@
+"""The attention function that transformers calls."""
+
+import functools
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.compiler import is_compiling
+from transformers.utils import output_capturing
+
+from kernel_loader._dispatch.ops import kernel
+from kernel_loader._dispatch.warn import warn_once
+from kernel_loader.integrations.transformers.attention.code import picks_layers_by_name
+from kernel_loader.integrations.transformers.attention.coverage import refusal, tell_at_first_call
+from kernel_loader.integrations.transformers.attention.documents import (
+    Bounds,
+    bounds_of,
+    check_chunks,
+    kept_apart,
+    warn_if_mixed,
+)
+from kernel_loader.integrations.transformers.attention.families import NAME, takes_sdpa_masks
+from kernel_loader.integrations.transformers.attention.masks import Pattern, make_mask, pattern_of
+from kernel_loader.integrations.transformers.batching.attention import attend_to_requests
+from kernel_loader.integrations.transformers.batching.continuous import admit_to_continuous_batching
+from kernel_loader.integrations.transformers.batching.trial import Trial
+from kernel_loader.integrations.transformers.experts.switch import register_experts
+
+_stock_choice = transformers.PreTrainedModel.get_correct_attn_implementation
+
+
+def register() -> None:
+    """Make `attn_implementation="kernel_loader"` available to every model."""
+    transformers.AttentionInterface.register(NAME, attention)
+    transformers.AttentionMaskInterface.register(NAME, make_mask)
+    transformers.PreTrainedModel.get_correct_attn_implementation = _choose
+    admit_to_continuous_batching()
+    register_experts()  # for a patched model that is unpickled
+
+
+@functools.wraps(_stock_choice)
+def _choose(self: Any, requested_attention: str | None, is_init_check: bool = False) -> Any:
+    """The one place that sees every model which asks for our name, even one that ignores it."""
+    if requested_attention == NAME:
+        tell_at_first_call(self)
+        if getattr(self.config, "output_attentions", False):
+            requested_attention = "eager"
+        elif refusal(self.config) or (is_init_check and picks_layers_by_name(self.__class__)):
+            requested_attention = None  # the model's default
+    return _stock_choice(self, requested_attention, is_init_check)
+
+
+def attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes `(B, H, S, D)`, and returns `(B, S, H, D)` and no weights."""
+    _check_others(module, query, sinks, others)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    (batch, queries, _, _), (kv_batch, length, _, _) = q.shape, k.shape
+    if batch != kv_batch:  # such as learned queries, which a whole batch shares
+        batch = max(batch, kv_batch)
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if getattr(module, "training", True):  # eager attention asks this, so some models do not
+        options["dropout_p"] = dropout
+
+    plain = position_bias is None and sinks is None  # a packed call takes neither
+    if (reads := others.get("read_index")) is not None:  # continuous batching
+        if not isinstance(reads, Trial):
+            scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+            return attend_to_requests(module, q[0], k[0], v[0], others, scores), None
+        reads.see(module, key, value, attention_mask, plain and _is_causal(module, is_causal))
+    bounds = bounds_of(module, others, batch)
+    if attention_mask is None:
+        pattern = _implied(_is_causal(module, is_causal), queries, length, bounds, q.device)
+    else:
+        whole = Pattern(length, False, None, attention_mask)
+        pattern = pattern_of(attention_mask, queries, length) or whole
+        if pattern.documents and not (plain and queries == length):
+            pattern = whole
+    if bounds is not None:
+        if attention_mask is not None:
+            check_chunks(module, attention_mask, bounds)
+        pattern = kept_apart(pattern, attention_mask, bounds, q, may_pack=plain)
+    elif queries > 1:
+        warn_if_mixed(module, others.get("position_ids"), pattern)
+    keys, causal, window, mask, documents = pattern
+    if keys != length:
+        k, v = k[:, :keys], v[:, :keys]
+    options.update(causal=causal, window=window)
+    if documents:
+        tokens = (x.flatten(0, 1) for x in (q, k, v))
+        out = kernel("flash_attention")(*tokens, *documents, **options)
+        return out.contiguous().view(batch, queries, *out.shape[1:]), None
+
+    if position_bias is not None:
+        mask = _with_bias(mask, position_bias[..., :keys])
+    if mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:
+        mask = mask.to(torch.promote_types(q.dtype, torch.float32))
+    if sinks is None:
+        return kernel("flash_attention")(q, k, v, attn_mask=mask, **options).contiguous(), None
+    out, lse = kernel("flash_attention")(q, k, v, attn_mask=mask, return_lse=True, **options)
+    share_of_keys = (lse[..., None] - sinks).sigmoid().transpose(1, 2)
+    return (out * share_of_keys).to(out.dtype).contiguous(), None
+
+
+def _implied(
+    causal: bool, queries: int, keys: int, bounds: Bounds | None, device: torch.device
+) -> Pattern:
+    """What no mask means. Causality is top-left: further keys are a static cache's empty slots."""
+    if not causal or queries == 1:
+        return Pattern(keys, False, None, None)
+    if bounds is not None:  # they say where the keys end
+        return Pattern(keys, True, None, None)
+    if queries <= keys:
+        return Pattern(queries, True, None, None)
+    top_left = torch.ones(queries, keys, dtype=torch.bool, device=device).tril()
+    return Pattern(keys, False, None, top_left)
+
+
+def _is_causal(module: Any, given: bool | None) -> bool:
+    causal = getattr(module, "is_causal", None) if given is None else given
+    if causal is None:  # SDPA takes that for causal, and eager attention for what the mask says
+        causal = takes_sdpa_masks(type(getattr(module, "config", None)))
+    return bool(causal)
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    bias = bias.contiguous()  # T5's has the heads innermost
+    if mask is None:
+        return bias
+    return bias + mask if mask.is_floating_point() else torch.where(mask, bias, -torch.inf)
+
+
+def _check_others(module: Any, query: Tensor, sinks: Tensor | None, others: dict[str, Any]) -> None:
+    """Of the keywords that models pass, the rest only repeat what the mask says."""
+    odd_sinks = sinks is not None and sinks.shape != (*query.shape[:3], 1)
+    if odd_sinks or others.get("block_indices") is not None:
+        name = "sinks that are not (B, H, Sq, 1)" if odd_sinks else "block_indices"
+        raise ValueError(
+            f'{type(module).__name__} passes {name}, which attn_implementation="{NAME}" '
+            'cannot honour; use "eager"'
+        )
+    if not is_compiling() and (others.get("output_attentions") or _weights_are_collected()):
+        message = f'attn_implementation="{NAME}" returns no weights for output_attentions=True'
+        warn_once("output_attentions", f'{message}; use "eager" to see them')
+
+
+def _weights_are_collected() -> bool:
+    """GPT-2 and others do not hand `output_attentions` down; hooks collect the weights."""
+    collector = getattr(output_capturing, "_active_collector", None)  # private, so it may go
+    return collector is not None and "attentions" in (collector.get() or ())

@@ -1,0 +1,1 @@
+"""Layers of experts on our dispatch, products and combine."""

@@ -1,0 +1,190 @@
+"""Switching mixture-of-experts layers to our kernels and back, and which calls they serve."""
+
+import inspect
+from typing import Any
+
+from torch.nn import Module
+from transformers.integrations import moe
+
+from kernel_loader.extensions.core.arguments import INDEX_DTYPES
+from kernel_loader.extensions.core.autocast import autocast_dtype
+from kernel_loader.extensions.core.modes import dispatch_modes, functorch_active, is_traced, watcher
+from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.integrations.transformers.attention.families import NAME
+from kernel_loader.integrations.transformers.experts.forward import (
+    Projection,
+    fused_gate,
+    projections,
+    run_experts,
+    run_grouped,
+)
+from kernel_loader.nn._fit import NARROW_DTYPES, is_plain, is_plain_beside
+
+_FORMER_EXPERTS = "_kernel_loader_former_experts"  # pickles hold this name
+_IN_PLAIN_TORCH = (None, "auto", "eager", "grouped_mm", "batched_mm")
+_GPUS = ("cuda",)
+
+
+def register_experts() -> None:
+    moe.ExpertsInterface.register(NAME, experts)
+
+
+def switch_experts(model: Module) -> None:
+    """Layers that share a config switch together, so one that cannot holds back the rest."""
+    register_experts()
+    layers: list[Any] = [layer for layer in model.modules() if _is_experts(layer)]
+    held_back = {id(layer.config) for layer in layers if _why_not_switched(layer)}
+    formers = [(layer, layer.config._experts_implementation) for layer in layers]
+    for layer, former in formers:
+        if former != NAME and id(layer.config) not in held_back:
+            vars(layer)[_FORMER_EXPERTS] = former
+            layer.config._experts_implementation_internal = NAME  # the setter would recurse
+
+
+def restore_experts(model: Module) -> None:
+    for layer in model.modules():
+        if _FORMER_EXPERTS in vars(layer):
+            config: Any = layer.config
+            former = vars(layer).pop(_FORMER_EXPERTS)
+            if config._experts_implementation == NAME:
+                config._experts_implementation_internal = former
+
+
+def experts_status(module: Module) -> str | None:
+    """The ops that a layer of experts runs on, or why it is left alone. None for other layers."""
+    layer: Any = module
+    if not _is_experts(layer):
+        return None
+    reason = _why_not_switched(layer) or _why_not_served(layer)
+    reason = reason or _why_not_multiplied(*projections(layer))
+    if not reason and (name := layer.config._experts_implementation) != NAME:
+        reason = f'its experts_implementation is "{name}"'
+    is_on_a_gpu = not reason and projections(layer)[0].weight.device.type in _GPUS
+    if is_on_a_gpu and _former_name(layer) == "batched_mm":
+        reason = 'on a GPU, "batched_mm" has no rows to sort'
+    if reason:
+        return f"left alone: {reason}"
+    gate = fused_gate(layer)
+    products = () if is_on_a_gpu and _former_name(layer) != "eager" else ("linear",)
+    return ", ".join(("moe_dispatch", *products, *(gate[:1] if gate else ()), "moe_combine"))
+
+
+def experts(layer: Any, *args: Any, **keywords: Any) -> Any:
+    """What `ExpertsInterface` calls. A call that ours would not treat alike is handed over."""
+    is_watched = is_traced() or watcher() or functorch_active() or dispatch_modes()
+    if not (is_watched or keywords or len(args) != 3 or _why_not_served(layer)):
+        up, down = projections(layer)
+        if not _why_not_multiplied(up, down) and _fits(layer, up, *args):
+            out = _run(layer, up, down, *args)
+            if out is not None:
+                return out
+    return _former(layer)(layer, *args, **keywords)
+
+
+def _run(layer: Any, up: Projection, down: Projection, x: Any, ids: Any, weights: Any) -> Any:
+    """On a GPU the products stay of the former kind, so no wait for the device is added."""
+    name = _former_name(layer) if x.device.type in _GPUS else "eager"
+    if name == "auto":
+        name = moe.get_best_experts_implementation(layer, x, ids)
+    if name == "batched_mm":
+        return None
+    return (run_experts if name == "eager" else run_grouped)(layer, up, down, x, ids, weights)
+
+
+def _is_experts(layer: Any) -> bool:
+    return "_is_expert_parallel" in vars(layer) and _dispatcher(type(layer)) is not None
+
+
+def _why_not_switched(layer: Any) -> str | None:
+    name = layer.config._experts_implementation
+    forward = _dispatcher(type(layer))
+    if (
+        inspect.getclosurevars(forward).nonlocals["experts_interface"]
+        is not moe.ALL_EXPERTS_FUNCTIONS
+    ):
+        return "it has implementations of its own, as quantized experts do"
+    if name != NAME and name not in _IN_PLAIN_TORCH:
+        return f'its experts_implementation is "{name}"'
+    if name == "eager" and getattr(layer.config, "model_type", None) == "openai_privacy_filter":
+        return "its own code multiplies in float32, whatever the dtype"
+    return None
+
+
+def _why_not_served(layer: Any) -> str | None:
+    if layer._is_expert_parallel:
+        return "its experts are spread over several processes"
+    if "parametrizations" in layer._modules:  # each read of such a weight computes it anew
+        return "its weights are parametrized"
+    return None
+
+
+def _why_not_multiplied(up: Projection, down: Projection) -> str | None:
+    for tensor in (*up, *down):
+        if tensor is None:
+            continue
+        if not is_plain(tensor):
+            return "its weights are not plain tensors"
+        if tensor.device != up.weight.device or tensor.device.type not in ("cpu", *_GPUS):
+            return "its weights are not on the CPU or on one GPU"
+        if tensor.dtype is not up.weight.dtype or tensor.dtype not in NARROW_DTYPES:
+            return "its weights are not all float32, bfloat16 or float16"
+    if up.weight.dim() != 3 or down.weight.dim() != 3 or not up.weight.numel():
+        return "its weights are not a stack of matrices"
+    return None
+
+
+def _fits(layer: Any, up: Projection, x: Any, ids: Any, weights: Any) -> bool:
+    if not (is_plain_beside(x, up.weight) and is_plain_beside(ids, x)):
+        return False
+    if not (is_plain_beside(weights, x) and x.dim() == ids.dim() == 2):
+        return False
+    dtype, sizes = up.weight.dtype, up.weight.shape
+    # Under autocast, some implementations lower the weights and others raise the tokens.
+    if x.dtype is not dtype or autocast_dtype(x.device.type) not in (None, dtype):
+        return False
+    if ids.dtype not in INDEX_DTYPES or weights.dtype not in NARROW_DTYPES:
+        return False
+    if x.shape != (ids.shape[0], sizes[1 if layer.is_transposed else 2]):
+        return False
+    return bool(weights.shape == ids.shape and ids.numel())
+
+
+def _former_name(layer: Any) -> str:
+    # It has none if it was built from a patched model's config.
+    return getattr(layer, _FORMER_EXPERTS, "auto") or "eager"
+
+
+def _former(layer: Any) -> Any:
+    if (name := _former_name(layer)) == "eager":
+        return getattr(_EagerForwards, _file_eager_forward(type(layer)))
+    return moe.ALL_EXPERTS_FUNCTIONS[name]
+
+
+class _EagerForwards:
+    """As attributes, since torch.compile can neither unwrap one nor take one as a constant."""
+
+
+@constant_result
+def _file_eager_forward(kind: type) -> str:
+    forward = _dispatcher(kind)
+    while _dispatches(forward):  # a subclass may have been decorated again
+        forward = forward.__wrapped__
+    name = f"forward_{id(forward)}"
+    if not hasattr(_EagerForwards, name):
+        setattr(_EagerForwards, name, forward)
+    return name
+
+
+def _dispatcher(kind: type) -> Any:
+    """The `forward` that `use_experts_implementation` gave this class, if any."""
+    for base in kind.__mro__:
+        forward = vars(base).get("forward")
+        while forward is not None and not _dispatches(forward):
+            forward = getattr(forward, "__wrapped__", None)
+        if forward is not None:
+            return forward
+    return None
+
+
+def _dispatches(function: Any) -> bool:
+    return inspect.isfunction(function) and "experts_interface" in function.__code__.co_freevars

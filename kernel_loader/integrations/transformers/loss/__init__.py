@@ -1,0 +1,1 @@
+"""The causal language model's loss, without the logits."""

@@ -1,0 +1,1 @@
+from tests.support.layer_fixtures import served  # noqa: F401
