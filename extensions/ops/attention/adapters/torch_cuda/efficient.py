@@ -13,7 +13,7 @@ from kernel_loader.extensions.ops.attention.adapters.adapting import (
     one_mask,
     repeat_heads,
 )
-from kernel_loader.extensions.ops.attention.adapters.torch_cuda.bias import as_bias
+from kernel_loader.extensions.ops.attention.adapters.bias import as_bias
 from kernel_loader.extensions.ops.attention.adapters.torch_cuda.kernels import needs_statistics
 from kernel_loader.extensions.ops.attention.adapters.vendor_inputs import aligned
 from kernel_loader.extensions.ops.attention.dense import Geometry

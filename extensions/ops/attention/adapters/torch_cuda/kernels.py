@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError
 from kernel_loader.extensions.ops.attention.adapters.adapting import CAUSAL, UNBOUNDED
-from kernel_loader.extensions.ops.attention.adapters.torch_cuda.bias import as_bias
+from kernel_loader.extensions.ops.attention.adapters.bias import as_bias
 from kernel_loader.extensions.ops.attention.adapters.vendor_inputs import aligned
 from kernel_loader.extensions.ops.attention.options import Window
 
