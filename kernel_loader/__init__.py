@@ -23,10 +23,14 @@ _EXPORTS = {
     "_CudaExtension": "extensions.core.bases.cuda",
     "_Extension": "extensions.core.bases.extension",
     "_TritonExtension": "extensions.core.bases.triton",
+    "describe": "_patching.describe",
     "override_sdpa": "_sdpa",
+    "patch": "_patching.patch",
+    "quantize": "_patching.quantizing.quantize",
     "record_calls": "_dispatch.recording",
     "register_operators": "_dispatch.operators",
     "scaled_dot_product_attention": "_sdpa",
+    "unpatch": "_patching.patch",
 }
 
 __all__ = [
@@ -40,16 +44,23 @@ __all__ = [
     "_CudaExtension",
     "_Extension",
     "_TritonExtension",
+    "describe",
     "override_sdpa",
+    "patch",
+    "quantize",
     "record_calls",
     "register_operators",
     "scaled_dot_product_attention",
+    "unpatch",
 ]
 
 if _TYPE_CHECKING:
     from kernel_loader._dispatch.loader import KernelLoader
     from kernel_loader._dispatch.operators import register_operators
     from kernel_loader._dispatch.recording import record_calls
+    from kernel_loader._patching.describe import describe
+    from kernel_loader._patching.patch import patch, unpatch
+    from kernel_loader._patching.quantizing.quantize import quantize
     from kernel_loader._sdpa import override_sdpa, scaled_dot_product_attention
     from kernel_loader.extensions.core.bases.cpp import _CppExtension
     from kernel_loader.extensions.core.bases.cuda import _CudaExtension
