@@ -8,12 +8,15 @@ import importlib.util
 import os
 import re
 import sysconfig
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from kernel_loader.op_builder.errors import BuildError
 from kernel_loader.op_builder.sources import file_digest
 from kernel_loader.op_builder.spec import BuildSpec, identifier
+
+Macros = Callable[[], Mapping[str, str]]  # called only once torch is known to be there
 
 _TORCH_HEADERS = ("torch/", "ATen/", "c10/")
 _PYTHON_HEADERS = ("Python.h", "pybind11/", "torch/extension.h", "torch/python.h")
@@ -38,10 +41,10 @@ class Binding(NamedTuple):
     module: str | None
     namespaces: dict[str, bool]  # of torch ops, and whether the library claims each for itself
 
-    def complete(self, spec: BuildSpec) -> BuildSpec:
+    def complete(self, spec: BuildSpec, pybind11_abi: Macros) -> BuildSpec:
         """`spec` with the headers, libraries and versions that this binding needs."""
         if self.needs_torch or self.needs_python:
-            spec = self._with_torch(spec)  # which also ships pybind11
+            spec = self._with_torch(spec, pybind11_abi)  # which also ships pybind11
         if self.needs_python:
             spec = spec._replace(
                 abi=(*spec.abi, str(sysconfig.get_config_var("SOABI"))),
@@ -79,7 +82,7 @@ class Binding(NamedTuple):
         flags = ["-ltorch_python"] if self.needs_torch else []
         return [*flags, "-Wl,-undefined,dynamic_lookup"] if _is_macos() else flags
 
-    def _with_torch(self, spec: BuildSpec) -> BuildSpec:
+    def _with_torch(self, spec: BuildSpec, pybind11_abi: Macros) -> BuildSpec:
         try:
             import torch
         except ImportError:
@@ -95,11 +98,7 @@ class Binding(NamedTuple):
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
             *(["-DTORCH_API_INCLUDE_EXTENSION_H"] if self.needs_python else []),
         ]
-        pybind_abi = [  # up to torch 2.8, modules share its types only if these agree
-            f'-DPYBIND11_{part}="{value}"'
-            for part in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI")
-            if (value := getattr(torch._C, f"_PYBIND11_{part}", None)) is not None
-        ]
+        pybind_abi = [f'-D{name}="{value}"' for name, value in pybind11_abi().items()]
         build = (torch.__version__, torch.version.git_version, torch.version.cuda)
         libraries = ["c10", "torch_cpu", "torch"] if self.needs_torch else []
         if libraries and spec.cuda and os.path.exists(os.path.join(lib, "libtorch_cuda.so")):

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from kernel_loader.extensions.core.modes import refuse_host_read
+from kernel_loader.extensions.core.torch_private import in_forward_ad
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -66,7 +66,7 @@ def check_tensors(
                 needs_grad = True
     if needs_grad and differentiable and torch.is_grad_enabled():
         features.append("backward")
-    if forward_ad._current_level >= 0:
+    if in_forward_ad():
         features.append("forward_ad")
     if on_cpu or first is None:
         return "cpu", None, features

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernel_loader.extensions.core.arguments import tensors_in
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.torch_private import constant_result
 
 Casts = dict[str, torch.dtype]  # by argument
 

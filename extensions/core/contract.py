@@ -17,8 +17,9 @@ from kernel_loader.extensions.core.arguments import (
     tensors_in,
 )
 from kernel_loader.extensions.core.call import BY_ELEMENTS, Call, Facts
-from kernel_loader.extensions.core.modes import jit_tracing, watcher, without_jit_tracing
+from kernel_loader.extensions.core.modes import watcher
 from kernel_loader.extensions.core.parameters import REQUIRED, names_taken, parameters_of, picked
+from kernel_loader.extensions.core.torch_private import jit_tracing, without_jit_tracing
 
 if TYPE_CHECKING:
     from kernel_loader.extensions.core.op import Op

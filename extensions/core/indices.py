@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernel_loader.extensions.core.modes import (
-    can_read,
-    is_unobserved,
+from kernel_loader.extensions.core.modes import can_read, is_unobserved
+from kernel_loader.extensions.core.torch_private import (
+    constant_result,
+    dispatch_key_of,
+    has_kernel,
     jit_tracing,
     without_jit_tracing,
 )
-from kernel_loader.extensions.core.tracing import constant_result
 
 
 class Guarded(NamedTuple):
@@ -74,5 +75,4 @@ def _outside(indices: Tensor, count: int, skip: int | None) -> Tensor:
 
 @constant_result
 def has_assertions(device_type: str) -> bool:
-    key = torch._C._dispatch_key_for_device(device_type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
+    return has_kernel("aten::_assert_async.msg", dispatch_key_of(device_type))

@@ -8,20 +8,24 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kernel_loader.extensions.core.autocast import without_autocast
-from kernel_loader.extensions.core.modes import without_jit_tracing
+from kernel_loader.extensions.core.torch_private import (
+    may_hook_saved_tensors,
+    without_dispatch_modes,
+    without_function_modes,
+    without_jit_tracing,
+    without_transforms,
+)
 
 
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Plain eager mode with gradients on, which leaves the random state as it was."""
     with (
-        _without_function_modes(),  # the default device is one
-        _disable_current_modes(),
-        temporarily_clear_interpreter_stack(),
+        without_function_modes(),  # the default device is one
+        without_dispatch_modes(),
+        without_transforms(),
         without_jit_tracing(),
         _without_saved_tensor_hooks(),
         torch.inference_mode(False),
@@ -34,20 +38,9 @@ def isolated(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _without_function_modes() -> Iterator[None]:
-    count = torch._C._len_torch_function_stack()
-    modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
-    try:
-        yield
-    finally:
-        for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)
-
-
 def _without_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
     """Activation checkpointing counts what is saved, and would not find it again in the replay."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+    if not may_hook_saved_tensors():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
 

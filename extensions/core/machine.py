@@ -70,9 +70,9 @@ class Machine:
     @functools.cached_property
     def has_matrix_units(self) -> bool:
         """Whether torch multiplies bfloat16 on CPU units (AMX) that vector code cannot match."""
-        import torch
+        from kernel_loader.extensions.core.torch_private import cpu_has_amx
 
-        return bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())
+        return cpu_has_amx()
 
     @functools.cached_property
     def torch_has_flash(self) -> bool:

@@ -1,29 +1,31 @@
 """Whether torch is simply running, or one of its tools is tracing or transforming the call."""
 
-import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from kernel_loader.extensions.core.tracing import constant_result
-
-functorch_active = torch._C._are_functorch_transforms_active
-jit_tracing = torch._C._is_tracing
-profiling = torch._C._autograd._profiler_enabled
-dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_storage = torch._C._has_storage
-_before_dispatch = functools.partial(  # modes that have a stack of their own, as export's do
-    torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
+from kernel_loader.extensions.core.torch_private import (
+    constant_result,
+    dispatch_mode_stack,
+    dispatch_modes,
+    functorch_active,
+    fx_mode,
+    has_fake_mode,
+    has_modes_before_dispatch,
+    has_storage,
+    in_forward_ad,
+    is_functionalizing,
+    is_zero_tensor,
+    jit_node_of,
+    jit_tracing,
+    profiling,
 )
-_MODE_KEYS = torch._C._TorchDispatchModeKey
+
 _SCALAR_TYPES = frozenset((type(None), bool, int, float, str))  # isinstance(x, Tensor) is slow
 
 
@@ -31,7 +33,7 @@ def is_unobserved(values: Iterable[Any]) -> bool:
     """Whether a kernel may use these tensors' memory directly, unseen by torch's dispatcher."""
     if is_compiling() or dispatch_modes() or functorch_active() or jit_tracing() or profiling():
         return False
-    return not _before_dispatch() and _have_plain_memory(values)
+    return not has_modes_before_dispatch() and _have_plain_memory(values)
 
 
 def _have_plain_memory(values: Iterable[Any]) -> bool:
@@ -39,7 +41,7 @@ def _have_plain_memory(values: Iterable[Any]) -> bool:
         kind = type(value)
         if kind is Tensor or kind is Parameter:
             # Batched gradients have no storage, though no mode is active.
-            if value.is_neg() or value._is_zerotensor() or not _has_storage(value):
+            if value.is_neg() or is_zero_tensor(value) or not has_storage(value):
                 return False
         elif kind is list or kind is tuple:
             if not _have_plain_memory(value):
@@ -55,14 +57,14 @@ def wants_grad(tensor: Tensor | None) -> bool:
 
 def watcher() -> str | None:
     """The active tool, if any, that cannot see into a kernel, and so needs torch's own code."""
-    if forward_ad._current_level >= 0:
+    if in_forward_ad():
         return "forward-mode AD"
     if is_dynamo_compiling():
         return _exporting_onnx()
     if functorch_active() and is_functionalizing():
         return "functionalize"
     if dispatch_modes():
-        modes = {type(mode).__module__ for mode in _get_current_dispatch_mode_stack()}
+        modes = {type(mode).__module__ for mode in dispatch_mode_stack()}
         if "torch.utils.flop_counter" in modes:
             return "the flop counter"
     elif not jit_tracing():
@@ -72,14 +74,14 @@ def watcher() -> str | None:
 
 def is_traced() -> bool:
     """Whether a program is being recorded, in which a value read on the host would be fixed."""
-    return is_compiling() or jit_tracing() or _fx_mode() is not None
+    return is_compiling() or jit_tracing() or fx_mode() is not None
 
 
 def can_read(tensor: Tensor) -> bool:
     """Whether it has values, and Python may act on them unrecorded."""
     if is_traced() or tensor.is_meta or type(tensor).__name__ == "FakeTensor":
         return False
-    return not dispatch_modes() or torch._C._get_dispatch_mode(_MODE_KEYS.FAKE) is None
+    return not (dispatch_modes() and has_fake_mode())
 
 
 def refuse_host_read(name: str, value: object) -> None:
@@ -93,7 +95,7 @@ def refuse_host_read(name: str, value: object) -> None:
     if jit_tracing():
         varies = value.requires_grad or _varies_in_jit_graph(value)
     else:
-        varies = (mode := _fx_mode()) is not None and _varies_in_fx_graph(value, mode.tracer)
+        varies = (mode := fx_mode()) is not None and _varies_in_fx_graph(value, mode.tracer)
     if varies:
         raise RuntimeError(
             f"{name} is read on the host, so a traced program would keep its present value; "
@@ -101,14 +103,8 @@ def refuse_host_read(name: str, value: object) -> None:
         )
 
 
-def _fx_mode() -> Any:
-    if _before_dispatch():
-        return torch._ops._get_dispatch_mode_pre_dispatch(_MODE_KEYS.PROXY)
-    return torch._C._get_dispatch_mode(_MODE_KEYS.PROXY) if dispatch_modes() else None
-
-
 def _varies_in_jit_graph(tensor: Tensor) -> bool:
-    last = torch._C._get_value_trace(tensor).node()  # type: ignore[attr-defined]
+    last = jit_node_of(tensor)
     nodes = _ancestry(last, lambda node: [value.node() for value in node.inputs()])
     return any(node.kind() == "prim::Param" or node.isNondeterministic() for node in nodes)
 
@@ -134,22 +130,7 @@ def _ancestry(last: Any, inputs_of: Callable[[Any], Iterable[Any]]) -> Iterator[
         waiting += fresh
 
 
-def is_functionalizing() -> bool:
-    levels = torch._C._functorch.get_interpreter_stack() or ()
-    return any(level.key() == torch._C._functorch.TransformType.Functionalize for level in levels)
-
-
 @constant_result
 def _exporting_onnx() -> str | None:
     onnx = sys.modules.get("torch.onnx")
     return "ONNX export" if onnx and onnx.is_in_onnx_export() else None
-
-
-@contextlib.contextmanager
-def without_jit_tracing() -> Iterator[None]:
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

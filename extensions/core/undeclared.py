@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from kernel_loader.extensions.core.arguments import tensors_in
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.contract import Bound, judged_dtypes
+from kernel_loader.extensions.core.torch_private import in_forward_ad
 
 
 class Undeclared:
@@ -34,7 +35,7 @@ class Undeclared:
         loose = _described(direct[:1], direct[:1], direct, (), options, None)
         placed = tensors_in(args)
         every = placed + tensors_in([kwargs[name] for name in sorted(kwargs)])
-        dual = ("forward_ad",) if forward_ad._current_level >= 0 else ()
+        dual = ("forward_ad",) if in_forward_ad() else ()
         call = _described(placed[:1], every, every, dual, options, tuple(loose))
         return call, args, kwargs
 

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kernel_loader.extensions.core.indices import check_values, has_assertions
-from kernel_loader.extensions.core.modes import can_read, jit_tracing
+from kernel_loader.extensions.core.modes import can_read
+from kernel_loader.extensions.core.torch_private import jit_tracing
 
 
 def is_on_host(tensor: Tensor) -> bool:
@@ -30,9 +31,12 @@ def checks_by_itself(device: torch.device) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    if _is_host(device) or is_compiling():
-        return False
-    ask = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return not (_is_host(device) or is_compiling()) and is_stream_capturing(device.type)
+
+
+def is_stream_capturing(device_type: str) -> bool:
+    """Whether a graph is being recorded on the current device of this type."""
+    ask = getattr(getattr(torch, device_type, None), "is_current_stream_capturing", None)
     try:
         return ask is not None and bool(ask())
     except RuntimeError:  # this build of torch cannot capture

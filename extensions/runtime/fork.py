@@ -11,13 +11,13 @@ _OMP_PAUSE_SOFT = 1  # keeps the settings, such as the number of threads
 
 
 def _end_thread_pool() -> None:
-    core = sys.modules.get("torch._C")
+    count_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
     # On one thread torch never enters the pool, which may itself be left from an earlier fork.
-    if core is None or core.get_num_threads() == 1:
+    if count_threads is None or count_threads() == 1:
         return
-    import ctypes
+    from kernel_loader.extensions.core.torch_private import openmp_function
 
-    if pause := getattr(ctypes.CDLL(core.__file__), "omp_pause_resource_all", None):  # OpenMP 5
+    if pause := openmp_function("omp_pause_resource_all"):  # OpenMP 5
         pause(_OMP_PAUSE_SOFT)
 
 

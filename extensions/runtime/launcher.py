@@ -13,14 +13,14 @@ from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.contract import Contract
 from kernel_loader.extensions.core.generated import define
 from kernel_loader.extensions.core.machine import this_machine
-from kernel_loader.extensions.core.modes import (
-    functorch_active,
-    is_functionalizing,
-    is_unobserved,
-    jit_tracing,
-)
+from kernel_loader.extensions.core.modes import is_unobserved
 from kernel_loader.extensions.core.parameters import picked
 from kernel_loader.extensions.core.refusal import NoKernelError, Refusal
+from kernel_loader.extensions.core.torch_private import (
+    functorch_active,
+    is_functionalizing,
+    jit_tracing,
+)
 from kernel_loader.extensions.runtime.gradient import Gradient
 from kernel_loader.extensions.runtime.launch import Launch
 from kernel_loader.extensions.runtime.operators import Operator, operators_of

@@ -17,6 +17,16 @@ import torch
 from torch import Tensor
 
 from kernel_loader.extensions.core.generated import define
+from kernel_loader.extensions.core.refusal import Refusal, RefusalError
+from kernel_loader.extensions.core.torch_private import (
+    HANDLE,
+    c_library,
+    has_known_handles,
+    openmp_function,
+    without_dispatch_modes,
+    without_function_modes,
+    without_transforms,
+)
 
 Function = Callable[..., Any]
 
@@ -56,8 +66,7 @@ def _threads() -> int:
 @functools.cache
 def thread_pool() -> tuple[int, int]:
     """The addresses of torch's two ways into its thread pool; 0 for one that this build lacks."""
-    library = ctypes.CDLL(torch._C.__file__)
-    entries = (getattr(library, name, None) for name in ("GOMP_parallel", "torch_parallel_for"))
+    entries = openmp_function("GOMP_parallel"), getattr(c_library(), "torch_parallel_for", None)
     openmp, portable = (_address(entry) if entry else 0 for entry in entries)
     return openmp, portable
 
@@ -65,7 +74,11 @@ def thread_pool() -> tuple[int, int]:
 @functools.cache
 def _host() -> ctypes.Array[ctypes.c_char]:
     """struct Host of abi.h."""
-    library = ctypes.CDLL(torch._C.__file__)
+    with without_function_modes(), without_dispatch_modes(), without_transforms():
+        if not has_known_handles():  # a kernel would crash
+            reason = f"torch {torch.__version__} has tensors that our kernels cannot read"
+            raise RefusalError(Refusal(reason, "upgrade kernel-loader", broken=True))
+    library = c_library()
     accessors = [_address(library[f"aoti_torch_get_{name}"]) for name in _ACCESSORS]
     codes = bytearray(64)
     for code, dtype in enumerate(_DTYPES, 1):
@@ -81,6 +94,7 @@ class NativeLibrary:
     """Each kernel of a library is an attribute: a function that takes its fields as keywords."""
 
     def __init__(self, binary: Any) -> None:
+        _host()  # which may refuse
         self._binary = binary
 
     def __getattr__(self, name: str) -> Function:
@@ -147,7 +161,7 @@ def _as_function(
     defaults = {field: "=None" if field in tensors else "=0" for field in optional}
     required = [field for field in given if field not in optional]
     parameters = ", ".join([*required, *(f + defaults[f] for f in given if f in optional)])
-    values = [f"0 if {f} is None else {f}._cdata" if f in tensors else f for f in fields]
+    values = [f"0 if {f} is None else {f}.{HANDLE}" if f in tensors else f for f in fields]
     launch = f"_error = _entry(_pack(_host, _letters, _threads(), {', '.join(values)}))"
     body = [launch]
     if streams:

@@ -17,7 +17,7 @@ from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.contract import Bound, Checked, Contract
 from kernel_loader.extensions.core.modes import is_unobserved
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.torch_private import constant_result
 from kernel_loader.extensions.core.undeclared import Undeclared, require_tangents
 
 Function = Callable[..., Any]

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.loader import KernelLoader
 from kernel_loader._dispatch.registry import REGISTRY
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.torch_private import constant_result
 
 
 class _Loaded:

@@ -9,7 +9,7 @@ from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader.extensions.core.arguments import static
 from kernel_loader.extensions.core.refusal import NoKernelError
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.torch_private import constant_result
 
 
 def has_paged_kernel(keys: Tensor, values: Tensor) -> bool:

@@ -14,7 +14,14 @@ from torch.autograd import forward_ad
 from kernel_loader.extensions.core.autocast import autocast_dtype
 from kernel_loader.extensions.core.contract import Checked, Contract
 from kernel_loader.extensions.core.generated import arguments_for, define
-from kernel_loader.extensions.core.modes import dispatch_modes, is_unobserved, profiling
+from kernel_loader.extensions.core.modes import is_unobserved
+from kernel_loader.extensions.core.torch_private import (
+    NO_FORWARD_AD,
+    TensorGuards,
+    dispatch_modes,
+    empty_strided_cpu,
+    profiling,
+)
 from kernel_loader.extensions.runtime.launcher import Launcher
 
 Function = Callable[..., Any]
@@ -23,11 +30,6 @@ MISS = object()
 MOST_PLANS = 1024
 _MOST_FOR_ONE_KEY = 16
 _CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype)
-# In one call, it compares tensors' types, dtypes, devices, layouts, need of a gradient and
-# dispatch keys, which show any tracer or autocast. A torch without it checks each call in full.
-_TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-# Inductor's allocator, which skips the dispatcher and takes a fifth of `torch.empty`'s time.
-_empty = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 
 
 class Plans(dict[tuple[Any, ...], tuple[Function, ...]]):
@@ -45,7 +47,7 @@ class Plans(dict[tuple[Any, ...], tuple[Function, ...]]):
 
 
 def can_plan(given: Sequence[Any], checked: Checked) -> bool:
-    if not (_TensorGuards and given and isinstance(given[0], Tensor)) or checked.call.watcher:
+    if not (TensorGuards and given and isinstance(given[0], Tensor)) or checked.call.watcher:
         return False
     can_compare = (isinstance(v, Tensor) or _is_constant(v) or _has_plan_key(v) for v in given)
     return all(can_compare) and is_unobserved(given)
@@ -97,7 +99,7 @@ def make_plan(
         options = (f"{name}={source(name)}" for name in call.options)
         arguments = ", ".join([*map(source, contract.positional), *options])
         steps = [f"return {plan.constant(function)}({arguments})"]
-    elif launcher.bare_kernel and is_fixed and _empty:
+    elif launcher.bare_kernel and is_fixed and empty_strided_cpu:
         outputs, results = launcher.outputs_for(checked.values)
         steps = [f"_{name} = {plan.empty_like(model)}" for name, model in outputs.items()]
         fields = {name: source(name) for name in contract.names} | {n: f"_{n}" for n in outputs}
@@ -128,7 +130,7 @@ class _Writer:
         if model is None:
             return "None"
         layout = map(self.constant, (tuple(model.shape), model.stride(), model.dtype))
-        return f"{self.constant(_empty)}({', '.join(layout)})"
+        return f"{self.constant(empty_strided_cpu)}({', '.join(layout)})"
 
     def require_alike(self, spelled: str, holder: Any) -> None:
         self.conditions.append(f"type({spelled}) is {self.constant(type(holder))}")
@@ -165,8 +167,8 @@ class _Writer:
         strides: dict[str, list[int | None]] = {n: [*t.stride()] for n, t in distinct.items()}
         for name in growing.keys() & distinct.keys():
             sizes[name][growing[name]], strides[name] = None, [None] * len(strides[name])
-        assert _TensorGuards
-        guards = _TensorGuards(
+        assert TensorGuards
+        guards = TensorGuards(
             *distinct.values(),
             dynamic_dims_sizes=[*sizes.values()],
             dynamic_dims_strides=[*strides.values()],
@@ -190,7 +192,7 @@ class _Writer:
         if checked.facts.state:
             self._require_same(checked.facts.state)
         if watches:
-            self.conditions.append(f"{self.constant(forward_ad)}._current_level < 0")
+            self.conditions.append(NO_FORWARD_AD.format(self.constant(forward_ad)))
             # The guard overlooks the modes of make_fx and of fake tensors.
             self.conditions.append(f"not {self.constant(dispatch_modes)}()")
         if profiles:

@@ -16,8 +16,8 @@ from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.contract import Contract
 from kernel_loader.extensions.core.machine import this_machine
-from kernel_loader.extensions.core.modes import without_jit_tracing
 from kernel_loader.extensions.core.refusal import NoKernelError, RefusalError, reason_table
+from kernel_loader.extensions.core.torch_private import without_jit_tracing
 from kernel_loader.extensions.core.undeclared import Undeclared
 from kernel_loader.extensions.runtime.launcher import Launcher
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from kernel_loader.extensions.core.arguments import tensors_in
 from kernel_loader.extensions.core.bases.extension import _Extension
@@ -15,6 +14,8 @@ from kernel_loader.extensions.core.isolation import isolated
 from kernel_loader.extensions.core.machine import ACCELERATOR_TYPES, this_machine
 from kernel_loader.extensions.core.modes import is_unobserved
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError, refusal_from
+from kernel_loader.extensions.core.torch_private import tree_map_only
+from kernel_loader.extensions.core.waiting import is_stream_capturing
 
 if TYPE_CHECKING:
     from kernel_loader.extensions.core.checking.case import Samples
@@ -53,13 +54,7 @@ def self_check(
 
 def is_capturing(call: Call) -> bool:
     """Whether a device graph is being recorded. The check then waits for a later call."""
-    if call.device == "cpu" or not _has_device(call):
-        return False
-    ask = getattr(getattr(torch, call.device, None), "is_current_stream_capturing", None)
-    try:
-        return ask is not None and bool(ask())
-    except RuntimeError:  # this build of torch cannot capture
-        return False
+    return call.device != "cpu" and _has_device(call) and is_stream_capturing(call.device)
 
 
 def _has_device(call: Call) -> bool:
@@ -150,7 +145,7 @@ def _usable_copy(
         samples.formula(**copies(kept))
     except (IndexError, RuntimeError, ValueError):
         return None
-    copy: dict[str, Any] = pytree.tree_map_only(
+    copy: dict[str, Any] = tree_map_only(
         torch.Tensor,
         lambda x: x.detach().clone().requires_grad_(backward and x.requires_grad),
         kept,

@@ -19,12 +19,12 @@ from kernel_loader._patching.norms import fits_rms_rows
 from kernel_loader._patching.products import (
     MARK,
     called,
-    has_global_hooks,
     has_own_hooks,
     is_plain_inference,
     project,
     stock_class,
 )
+from kernel_loader.extensions.core.torch_private import has_global_hooks
 from kernel_loader.nn._fit import NARROW_DTYPES, is_plain, is_plain_beside, layer_check
 from kernel_loader.nn._torch_serves import torch_serves
 

@@ -10,15 +10,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Module, Parameter
-from torch.nn.modules import module as global_hooks
 from transformers.pytorch_utils import Conv1D
 
 from kernel_loader._dispatch import recording
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader.extensions.core.modes import is_unobserved
+from kernel_loader.extensions.core.torch_private import (
+    empty_strided_cpu,
+    function_modes,
+    has_global_hooks,
+    in_forward_ad,
+)
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
 from kernel_loader.nn import QuantizedLinear
 
@@ -27,7 +31,6 @@ NO_ACTIVATION, RELU, SILU, GELU, TANH_GELU = range(5)  # as in csrc/matmul/outpu
 
 _FORMAT_NUMBERS = {name: number for number, name in enumerate(FORMATS)}
 _STOCK_FORWARDS = {kind: kind.forward for kind in (torch.nn.Linear, Conv1D, QuantizedLinear)}
-_empty = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 
 
 class _Site(NamedTuple):
@@ -40,18 +43,9 @@ def is_plain_inference(x: Any) -> bool:
     """Whether nothing would record, cast or watch what a layer does with x."""
     if type(x) is not Tensor or is_compiling() or torch.is_grad_enabled() or not x.is_cpu:
         return False
-    if torch.is_autocast_enabled("cpu") or torch._C._len_torch_function_stack():
+    if torch.is_autocast_enabled("cpu") or function_modes():
         return False
-    return forward_ad._current_level < 0 and is_unobserved((x,)) and not has_global_hooks()
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        global_hooks._global_forward_hooks
-        or global_hooks._global_forward_pre_hooks
-        or global_hooks._global_backward_hooks
-        or global_hooks._global_backward_pre_hooks
-    )
+    return not in_forward_ad() and is_unobserved((x,)) and not has_global_hooks()
 
 
 def has_own_hooks(module: Module) -> bool:
@@ -94,7 +88,7 @@ def project(
         site = served._plans.get(layout, (None,))
     if (site := site[0]) is None:
         return None
-    outputs = [_empty(*each) for each in site.layouts]  # type: ignore[misc]
+    outputs = [empty_strided_cpu(*each) for each in site.layouts]  # type: ignore[misc]
     fields = [x, residual, activation, gated]
     for (weight, bias, format, _), out in zip(operands, (*outputs, None), strict=False):
         fields += (weight, bias, format, out)
@@ -147,7 +141,9 @@ def _site(
         o[0] if o[2] < 0 else layer.weight for layer, o in zip(layers, operands, strict=True)
     ]
     try:
-        if _empty is None or any(served.select(x, weight) != backend for weight in weights):
+        if empty_strided_cpu is None or any(
+            served.select(x, weight) != backend for weight in weights
+        ):
             return None
     except (TypeError, ValueError):  # as for a mix of float and quantized layers
         return None

@@ -12,10 +12,16 @@ from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader.extensions.core.arguments import broadcasts
 from kernel_loader.extensions.core.autocast import autocast_dtype, lowered
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.torch_private import (
+    constant_result,
+    flash_sdp_enabled,
+    jit_tracing,
+    math_sdp_enabled,
+    stock_sdpa,
+)
 
 # The function itself: users may point its public name at ours.
-TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+TORCH_SDPA = stock_sdpa
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST_SCALE = 1e30  # beyond it, whether scores overflow depends on the order of the products
 
@@ -126,7 +132,7 @@ def _plain_options(mask: Any, dropout_p: Any, causal: Any, scale: Any, enable_gq
         return False
     if scale is not None and not (_is_number(scale) and -_LARGEST_SCALE <= scale <= _LARGEST_SCALE):
         return False
-    return _fused_kernels_allowed() and (is_compiling() or not torch._C._is_tracing())
+    return _fused_kernels_allowed() and (is_compiling() or not jit_tracing())
 
 
 def _is_number(value: Any) -> bool:
@@ -137,7 +143,7 @@ def _is_number(value: Any) -> bool:
 @constant_result
 def _fused_kernels_allowed() -> bool:
     """`sdpa_kernel(SDPBackend.MATH)` is how callers ask for a second derivative."""
-    return torch._C._get_flash_sdp_enabled() or not torch._C._get_math_sdp_enabled()
+    return flash_sdp_enabled() or not math_sdp_enabled()
 
 
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...] | None]

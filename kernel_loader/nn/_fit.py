@@ -10,7 +10,8 @@ from torch.nn import Parameter
 
 from kernel_loader.extensions.core.arguments import FLOAT_DTYPES
 from kernel_loader.extensions.core.autocast import autocast_dtype
-from kernel_loader.extensions.core.modes import jit_tracing, watcher, without_jit_tracing
+from kernel_loader.extensions.core.modes import watcher
+from kernel_loader.extensions.core.torch_private import jit_tracing, without_jit_tracing
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 NARROW_DTYPES = (torch.float32, *HALF_DTYPES)

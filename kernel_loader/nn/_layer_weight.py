@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from kernel_loader.extensions.core.torch_private import tree_map_only
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 
 # Answered without unpacking anything.

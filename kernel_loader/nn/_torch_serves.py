@@ -15,7 +15,7 @@ from kernel_loader.extensions.core.bases.builtin import BuiltinExtension, Refere
 from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.machine import this_machine
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.torch_private import constant_result
 
 
 def torch_serves(op: str, x: Any) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from kernel_loader.extensions.core.arguments import tensors_in
+from kernel_loader.extensions.core.torch_private import never_compiled
 from kernel_loader.extensions.ops.optimizers.checks import checked_setting, dtypes_of_role
 from kernel_loader.optim import _device, _handover, _settings, _shards, _state
 from kernel_loader.optim._device import Scaling
@@ -59,7 +60,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @never_compiled
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update each parameter that has a gradient. A step that is refused changes nothing."""
         loss = None

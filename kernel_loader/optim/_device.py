@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernel_loader._dispatch.self_check import is_capturing as is_call_captured
-from kernel_loader.extensions.core.call import Call
+from kernel_loader.extensions.core.waiting import is_stream_capturing
 from kernel_loader.optim._state import Group, with_gradients
 
 # Their kernels read settings from memory at no cost. Elsewhere that takes more passes over the
@@ -83,7 +82,7 @@ def is_capturing(groups: Iterable[Group]) -> bool:
     kinds = {param.device.type for group in groups for param in group["params"][:1]}
     if torch.cuda.is_initialized():
         kinds.add("cuda")
-    return any(is_call_captured(Call(kind, None, "none")) for kind in kinds)
+    return any(map(is_stream_capturing, kinds - {"cpu"}))
 
 
 def capture_error(cause: str) -> RuntimeError:

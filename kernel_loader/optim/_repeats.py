@@ -10,14 +10,12 @@ from torch import Tensor
 
 from kernel_loader._dispatch import recording
 from kernel_loader._dispatch.ops import kernel
-from kernel_loader._dispatch.plans import _TensorGuards
 from kernel_loader._dispatch.routing import Route
-from kernel_loader.extensions.core.modes import (
+from kernel_loader.extensions.core.modes import is_traced, is_unobserved, watcher
+from kernel_loader.extensions.core.torch_private import (
+    TensorGuards,
     dispatch_modes,
     functorch_active,
-    is_traced,
-    is_unobserved,
-    watcher,
 )
 from kernel_loader.extensions.ops.optimizers import OPS
 from kernel_loader.extensions.ops.optimizers.layouts import Flat, lie_alike, sizes_of
@@ -33,8 +31,8 @@ class Guard:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._count, self._guards = len(tensors), None
-        if _TensorGuards and is_unobserved(tensors) and not watcher():
-            self._guards = _TensorGuards(
+        if TensorGuards and is_unobserved(tensors) and not watcher():
+            self._guards = TensorGuards(
                 *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
             )
 

@@ -235,7 +235,7 @@ def test_tools_and_new_preferences_are_seen(backend, monkeypatch):
 
 
 def test_a_torch_without_guards_checks_each_step(checks, monkeypatch):
-    monkeypatch.setattr(_repeats, "_TensorGuards", None)
+    monkeypatch.setattr(_repeats, "TensorGuards", None)
     optimizer, _ = settled(FusedSGD)
     checks.clear()
     optimizer.step()

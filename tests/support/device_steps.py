@@ -7,7 +7,6 @@ from torch.nn import Parameter
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from kernel_loader._dispatch import self_check
 from kernel_loader.extensions.ops.optimizers.textbook import textbook_lamb
 from kernel_loader.optim import FusedAdam, FusedAdamW, FusedLAMB, FusedSGD, _device
 from tests.support.operators import Operators
@@ -30,7 +29,6 @@ def capturing(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        patch.setattr(self_check, "_has_device", lambda call: True)
         yield
 
 

@@ -132,7 +132,7 @@ class _CppExtension(HardwareCheck):
         from kernel_loader.op_builder.binding import binding_of
 
         spec = self._plain_spec()
-        return (binding_of(spec).complete(spec).with_defaults(),)
+        return (binding_of(spec).complete(spec, _pybind11_abi).with_defaults(),)
 
     def _plain_spec(self) -> BuildSpec:
         """What the subclass's hooks say."""
@@ -208,6 +208,12 @@ def _top_package(module: str) -> str | None:
         if hasattr(found, "__path__") and getattr(found, "__file__", None):
             return name
     return None
+
+
+def _pybind11_abi() -> dict[str, str]:
+    from kernel_loader.extensions.core.torch_private import pybind11_abi
+
+    return pybind11_abi()
 
 
 def _refusal(error: BuildError) -> Refusal:

@@ -12,9 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from kernel_loader.extensions.core.checking.case import Arguments, Draw
+from kernel_loader.extensions.core.torch_private import (
+    path_text,
+    tree_leaves_with_path,
+    tree_map_only,
+)
 
 Function = Callable[..., Any]
 Formula = TypeVar("Formula", bound=Function)
@@ -127,9 +131,9 @@ def _is_leaf(value: object) -> bool:
 def _leaves(named: Arguments) -> dict[str, Any]:
     """All but None, at any depth, under names such as `params[1]`."""
     return {
-        name + pytree.keystr(path): leaf
+        name + path_text(path): leaf
         for name, value in named.items()
-        for path, leaf in pytree.tree_leaves_with_path(value, _is_leaf)
+        for path, leaf in tree_leaves_with_path(value, _is_leaf)
         if leaf is not None
     }
 
@@ -139,7 +143,7 @@ def _tensors(named: Arguments) -> dict[str, Tensor]:
 
 
 def _mapped(change: Callable[[Tensor], Tensor], arguments: Arguments) -> Arguments:
-    changed: Arguments = pytree.tree_map_only(Tensor, change, arguments, _is_leaf)
+    changed: Arguments = tree_map_only(Tensor, change, arguments, _is_leaf)
     return changed
 
 

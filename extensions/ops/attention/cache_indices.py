@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from kernel_loader.extensions.core.indices import check_values
+from kernel_loader.extensions.core.indices import check_values, has_assertions
 from kernel_loader.extensions.core.modes import can_read
+from kernel_loader.extensions.core.waiting import is_stream_capturing
 
 BAD_LENGTH = "seq_lens has a length that is negative, or more than block_table has room for"
 SHORT_LENGTH = "seq_lens must include the new tokens in q"
@@ -17,8 +18,8 @@ BAD_SLOT = "slots must each be -1 or a slot that the cache has"
 def may_wait(indices: Tensor, check_indices: bool) -> bool:
     """Whether readable indices are checked on the host, and not by an assertion on the device."""
     if indices.is_cuda:
-        return check_indices and not torch.cuda.is_current_stream_capturing()
-    return check_indices or not _has_assertions(indices.device.type)
+        return check_indices and not is_stream_capturing("cuda")
+    return check_indices or not has_assertions(indices.device.type)
 
 
 def require(conditions: Mapping[str, Tensor], indices: Tensor, check_indices: bool) -> None:
@@ -32,8 +33,3 @@ def require(conditions: Mapping[str, Tensor], indices: Tensor, check_indices: bo
     else:
         for message, holds in conditions.items():
             torch._assert_async(holds.all(), message)
-
-
-def _has_assertions(device_type: str) -> bool:
-    key = torch._C._dispatch_key_for_device(device_type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)

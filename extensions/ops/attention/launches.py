@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernel_loader.extensions.core.modes import jit_tracing, wants_grad
+from kernel_loader.extensions.core.modes import wants_grad
+from kernel_loader.extensions.core.torch_private import jit_tracing
 from kernel_loader.extensions.ops.attention import FLASH_ATTENTION
 from kernel_loader.extensions.ops.attention.options import Window, per_head_floats
 from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES, check_dtype, whole_number
-from kernel_loader.extensions.core.modes import functorch_active, is_traced, refuse_host_read
+from kernel_loader.extensions.core.modes import is_traced, refuse_host_read
+from kernel_loader.extensions.core.torch_private import functorch_active
 from kernel_loader.extensions.core.waiting import check_without_waiting, is_capturing
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from kernel_loader.extensions.core.modes import functorch_active
+from kernel_loader.extensions.core.torch_private import functorch_active
 
 Reduction = Literal["mean", "sum", "none"]  # in the order of cross_entropy.cpp
 _CPU_CHUNK_LOGITS = 1 << 25

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kernel_loader.extensions.core.autocast import without_autocast
-from kernel_loader.extensions.core.modes import functorch_active, is_traced, wants_grad, watcher
+from kernel_loader.extensions.core.modes import is_traced, wants_grad, watcher
+from kernel_loader.extensions.core.torch_private import functorch_active, has_storage
 from kernel_loader.extensions.ops.losses.formulas import (
     Reduction,
     head_loss,
@@ -25,7 +26,7 @@ def may_work_in_place(*tensors: Tensor | None) -> bool:
     if is_traced() or functorch_active() or watcher():
         return False
     given = (tensor for tensor in tensors if tensor is not None)
-    return all(type(x).__name__ in _PLAIN_TYPES and torch._C._has_storage(x) for x in given)
+    return all(type(x).__name__ in _PLAIN_TYPES and has_storage(x) for x in given)
 
 
 def taken_early(reduction: Reduction, *tensors: Tensor | None) -> list[bool]:

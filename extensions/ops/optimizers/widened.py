@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from kernel_loader.extensions.core.modes import functorch_active, is_traced
+from kernel_loader.extensions.core.modes import is_traced
+from kernel_loader.extensions.core.torch_private import functorch_active
 
 # Widened copies and temporaries exist for about this many elements at once.
 _BATCH_ELEMENTS = 1 << 26

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernel_loader._cli.measuring.measure import timed_call
 from kernel_loader._cli.measuring.timing import Stopwatch, Thunk
@@ -21,6 +20,7 @@ from kernel_loader.extensions.core.checking.case import Arguments, Case, benchma
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.refusal import RefusalError
 from kernel_loader.extensions.core.requirements import Package
+from kernel_loader.extensions.core.torch_private import TorchDispatchMode
 
 _HEAVY = 4  # a temporary this many times the largest input or output grows faster than they do
 

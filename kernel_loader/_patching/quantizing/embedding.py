@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from kernel_loader._stored import stored
 from kernel_loader.extensions.core.modes import can_read
+from kernel_loader.extensions.core.torch_private import functorch_active
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS
 from kernel_loader.nn._blocks import BlockLayer
 
@@ -69,7 +70,7 @@ def _rows(packed: Tensor, format: str, count: int, ids: Tensor) -> Tensor:
 
 
 def _are_few_on_host(ids: Tensor, packed: Tensor) -> bool:
-    if is_compiling() or type(ids) is not Tensor or torch._C._are_functorch_transforms_active():
+    if is_compiling() or type(ids) is not Tensor or functorch_active():
         return False
     on_host = ids.is_cpu and packed.is_cpu and can_read(ids)
     return on_host and ids.dtype in _ID_DTYPES and 0 < ids.numel() <= _FEW_IDS

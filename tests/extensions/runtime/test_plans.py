@@ -111,7 +111,7 @@ def test_plans_are_bounded_and_hold_no_tensor(monkeypatch):
 
 
 def test_without_torchs_guards_each_call_is_checked(monkeypatch):
-    monkeypatch.setattr(_plans, "_TensorGuards", None)
+    monkeypatch.setattr(_plans, "TensorGuards", None)
     kernel = KernelLoader().load("rms_norm")
     with full_checks(kernel) as seen:
         assert_close(kernel(X), kernel(X))

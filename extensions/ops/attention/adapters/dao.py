@@ -12,7 +12,7 @@ from torch import Tensor
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.torch_private import constant_result
 from kernel_loader.extensions.ops.attention import FLASH_ATTENTION
 from kernel_loader.extensions.ops.attention.adapters import dao_generations as generations
 from kernel_loader.extensions.ops.attention.adapters import flash2_quirks

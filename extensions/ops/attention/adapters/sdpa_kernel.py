@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.requirements import release
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.torch_private import constant_result
 from kernel_loader.extensions.ops.attention.adapters.adapting import (
     fold_groups,
     has_few_queries,

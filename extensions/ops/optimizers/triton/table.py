@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernel_loader.extensions.core.waiting import is_stream_capturing
 from kernel_loader.extensions.ops.optimizers.layouts import Roles, addresses_of, packed, sizes_of
 from kernel_loader.extensions.shared.triton.launch import launch
 
@@ -48,7 +49,7 @@ def _starts_and_sizes(sizes: tuple[int, ...], chunk: int) -> tuple[bytes, int]:
 
 def _is_capturing(on: Tensor) -> bool:
     with torch.cuda.device_of(on):
-        return on.is_cuda and torch.cuda.is_current_stream_capturing()
+        return on.is_cuda and is_stream_capturing("cuda")
 
 
 def _uploaded(host: Tensor, on: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from transformers.utils import is_tracing
 
 from kernel_loader._dispatch.warn import warn_once
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES, check_dtype
-from kernel_loader.extensions.core.modes import is_traced, jit_tracing
+from kernel_loader.extensions.core.modes import is_traced
+from kernel_loader.extensions.core.torch_private import jit_tracing
 from kernel_loader.extensions.core.waiting import (
     check_without_waiting,
     checks_by_itself,

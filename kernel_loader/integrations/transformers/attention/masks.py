@@ -13,6 +13,7 @@ from transformers.utils import is_tracing
 
 from kernel_loader._dispatch.mask_notes import attach_note, note_on
 from kernel_loader.extensions.core.modes import is_traced
+from kernel_loader.extensions.core.torch_private import base_of
 from kernel_loader.extensions.core.waiting import is_on_host, may_wait_for
 from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 from kernel_loader.integrations.transformers.attention.families import (
@@ -66,7 +67,7 @@ def make_mask(**given: Any) -> Tensor | None:
             if mask is not None and (mask.shape[2] == 1 or has_tail):
                 mask = mask.contiguous()  # or generate() would, and the copy would have no note
     if mask is not None and pattern:
-        attach_note(_owner(mask), (pattern, _layout(mask)))
+        attach_note(base_of(mask), (pattern, _layout(mask)))
     return mask
 
 
@@ -74,7 +75,7 @@ def pattern_of(mask: Tensor, queries: int, keys: int) -> Pattern | None:
     """What `make_mask` knew of this mask, or of the one whose last rows it is."""
     if is_traced() or mask.requires_grad or mask.shape[2:] != (queries, keys):
         return None
-    note = note_on(_owner(mask))
+    note = note_on(base_of(mask))
     if not isinstance(note, tuple) or not isinstance(note[0], Pattern) or note[1] != _layout(mask):
         return None
     return note[0]
@@ -106,10 +107,6 @@ def _may_imply_causality(config: Any, queries: int, keys: int) -> bool:
     bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     encoder = getattr(config, "is_decoder", None) is False and queries < keys  # with a static cache
     return queries == 1 or not (bidirectional or encoder or needs_causal_masks(type(config)))
-
-
-def _owner(mask: Tensor) -> Tensor:
-    return mask if mask._base is None else mask._base
 
 
 def _layout(mask: Tensor) -> tuple[Any, ...]:

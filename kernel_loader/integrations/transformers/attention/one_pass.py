@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kernel_loader.extensions.core.torch_private import version_of
 from kernel_loader.extensions.core.waiting import is_capturing
 
 
@@ -24,7 +25,7 @@ def shared_by_layers(layer: Any, *inputs: Tensor) -> dict[Any, Any]:
     A pass also starts when a layer comes round again. Tensors do not record every change, and a
     graph must capture the steps that its warm-up has already run.
     """
-    versions = [(id(x), None if x.is_inference() else x._version) for x in inputs]
+    versions = [(id(x), None if x.is_inference() else version_of(x)) for x in inputs]
     key = (id(getattr(layer, "config", None)), is_capturing(inputs[0].device), *versions)
     if key != _latest.key or id(layer) in _latest.layers:
         _latest.inputs, _latest.key, _latest.layers, _latest.shared = inputs, key, set(), {}

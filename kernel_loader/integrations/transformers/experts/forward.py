@@ -10,8 +10,8 @@ from transformers.integrations import moe
 
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader._patching.activations import GATING, activation_of
-from kernel_loader._patching.products import has_global_hooks
 from kernel_loader.extensions.core.modes import wants_grad
+from kernel_loader.extensions.core.torch_private import has_global_hooks
 
 # From this many rows to an expert, joining its results with the others' costs more than the calls.
 _MANY_ROWS = 16

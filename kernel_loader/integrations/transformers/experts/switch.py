@@ -8,8 +8,12 @@ from transformers.integrations import moe
 
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES
 from kernel_loader.extensions.core.autocast import autocast_dtype
-from kernel_loader.extensions.core.modes import dispatch_modes, functorch_active, is_traced, watcher
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.modes import is_traced, watcher
+from kernel_loader.extensions.core.torch_private import (
+    constant_result,
+    dispatch_modes,
+    functorch_active,
+)
 from kernel_loader.integrations.transformers.attention.families import NAME
 from kernel_loader.integrations.transformers.experts.forward import (
     Projection,

@@ -14,8 +14,9 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from kernel_loader._dispatch.ops import call_if
-from kernel_loader._patching.products import has_global_hooks, has_own_hooks
+from kernel_loader._patching.products import has_own_hooks
 from kernel_loader.extensions.core.modes import is_unobserved
+from kernel_loader.extensions.core.torch_private import has_global_hooks
 from kernel_loader.nn._fit import NARROW_DTYPES, is_plain, is_plain_beside, layer_check
 from kernel_loader.nn._torch_serves import torch_serves
 

@@ -20,8 +20,8 @@ from transformers.utils import ModelOutput
 
 from kernel_loader._dispatch.warn import warn_once
 from kernel_loader._stored import stored
-from kernel_loader.extensions.core.modes import functorch_active, is_traced, watcher
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.modes import is_traced, watcher
+from kernel_loader.extensions.core.torch_private import constant_result, functorch_active
 from kernel_loader.integrations.transformers.loss.head import (
     UnfusableError,
     deferring,

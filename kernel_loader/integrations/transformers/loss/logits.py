@@ -8,9 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernel_loader.extensions.core.autocast import autocast_dtype, without_autocast
+from kernel_loader.extensions.core.torch_private import (
+    make_wrapper_subclass,
+    tree_leaves,
+    tree_map_only,
+    without_subclass_functions,
+)
 from kernel_loader.integrations.transformers.loss.steps import STEPS, Logits
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device")
@@ -28,7 +33,7 @@ class Deferral:
 
     def stand_in(self, logits: Logits, compute: Callable[[], Tensor]) -> "LazyLogits":
         device = logits.hidden.device
-        lazy: LazyLogits = Tensor._make_wrapper_subclass(
+        lazy: LazyLogits = make_wrapper_subclass(
             LazyLogits, logits.shape, dtype=logits.dtype, device=device
         )
         lazy.deferral, lazy.logits, lazy.computed = self, logits, None
@@ -59,7 +64,7 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _QUESTIONS and args[0].computed is None:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_functions():
                 return func(*args, **kwargs)
         found = _known_step(func, args, kwargs)
         if isinstance(found, Logits):

@@ -8,13 +8,17 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from kernel_loader.extensions.core.machine import Machine
-from kernel_loader.extensions.core.modes import functorch_active, wants_grad
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.modes import wants_grad
+from kernel_loader.extensions.core.torch_private import (
+    constant_result,
+    efficient_sdp_enabled,
+    flash_sdp_enabled,
+    functorch_active,
+)
 from kernel_loader.extensions.ops.attention import reference
 from kernel_loader.extensions.ops.attention.adapters import flash2_quirks, sdpa
 from kernel_loader.extensions.ops.attention.adapters.adapting import CAUSAL, UNBOUNDED
@@ -76,8 +80,8 @@ def _traced_reach(index: int) -> tuple[bool, ...]:
 def _is_enabled(kernel: str) -> bool:
     """By `sdpa_kernel`."""
     if kernel == "flash":
-        return torch._C._get_flash_sdp_enabled()
-    return torch._C._get_mem_efficient_sdp_enabled()
+        return flash_sdp_enabled()
+    return efficient_sdp_enabled()
 
 
 def _kernel_for_any_shape(

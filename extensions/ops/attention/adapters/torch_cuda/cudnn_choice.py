@@ -7,7 +7,11 @@ from torch.nn.attention import SDPBackend
 
 from kernel_loader.extensions.core.isolation import isolated
 from kernel_loader.extensions.core.modes import can_read
-from kernel_loader.extensions.core.tracing import constant_result
+from kernel_loader.extensions.core.torch_private import (
+    constant_result,
+    cudnn_sdp_enabled,
+    sdp_priority_order,
+)
 from kernel_loader.extensions.core.waiting import is_capturing
 from kernel_loader.extensions.ops.attention.adapters.torch_cuda import cudnn_trial
 from kernel_loader.extensions.ops.attention.adapters.torch_cuda.cudnn_plans import (
@@ -41,7 +45,7 @@ def serves(
     strides = None if trains else (q.stride(), k.stride(), v.stride())
     shape = (q.shape, v.shape, q.dtype, q.get_device(), mask_form, causal, needs_lse, strides)
     if order := _plans.granted.get(shape):
-        is_same = order == torch._C._get_sdp_priority_order()
+        is_same = order == sdp_priority_order()
         return _is_allowed() if is_same else _torch_prefers(q, k, v, mask, causal)
     products = batch * heads * queries * keys * dim / (2 if causal else 1)
     saving = max(products * _SAVED_BY_PRODUCT, 2 * k.numel() * _SAVED_BY_READ, _LEAST_SAVED)
@@ -52,7 +56,7 @@ def serves(
         return False
     if not _is_safe(q, k, v, mask, causal, needs_lse, trains):
         return False
-    _plans.grant(shape, family, torch._C._get_sdp_priority_order())
+    _plans.grant(shape, family, sdp_priority_order())
     return True
 
 
@@ -122,7 +126,7 @@ def _is_blackwell(q: Tensor) -> bool:
 
 
 def _is_allowed() -> bool:
-    return torch._C._get_cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+    return cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
 
 
 def _torch_prefers(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:

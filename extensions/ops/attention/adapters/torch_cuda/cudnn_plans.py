@@ -11,17 +11,22 @@ from collections.abc import Hashable
 
 import torch
 
+from kernel_loader.extensions.core.torch_private import (
+    backward_keeps_graph,
+    has_saved_tensor_hooks,
+    is_in_autograd_function,
+    is_in_backward,
+)
+
 _PLAN_SECONDS = 0.07
 _FREE_PLANS = 3
 _REPEATS = 3  # calls, before a shape may have a free plan
 _MOST_WAITING = 4096
 
-_autograd = torch._C._autograd
-
 
 def may_train() -> bool:
     """The same for a forward pass and its recomputation, if checkpointing hides gradients too."""
-    return torch.is_grad_enabled() or _is_in_autograd_function()
+    return torch.is_grad_enabled() or is_in_autograd_function()
 
 
 @dataclasses.dataclass
@@ -57,8 +62,8 @@ class Plans:
             seen = self._waiting[shape] = _Waiting()
         seen.calls += 1
         seen.lost += saving
-        if torch._C._current_graph_task_id() != -1:
-            seen.recomputations_due -= not _autograd._get_current_graph_task_keep_graph()
+        if is_in_backward():
+            seen.recomputations_due -= not backward_keeps_graph()
             if seen.recomputations_due < 0:  # as under nested checkpoints: the count is lost
                 seen.recomputations_due = math.inf
             return False
@@ -74,12 +79,8 @@ class Plans:
         self._spent[family] += 1
 
 
-def _is_in_autograd_function() -> bool:
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 def _may_be_recomputed() -> bool:
     """Checkpointing runs the forward pass in an autograd function, or under hooks."""
     if torch.is_grad_enabled():
-        return _autograd._top_saved_tensors_default_hooks(False) is not None
-    return _is_in_autograd_function()
+        return has_saved_tensor_hooks()
+    return is_in_autograd_function()
