@@ -24,6 +24,7 @@ _FAMILIES = (
     "optimizers",
     "quantized",
     "rotary",
+    "sampling",
     "softmax",
 )
 

@@ -53,6 +53,10 @@ CALLS = {
     ),
     "rms_norm": (lambda r, n: (r(n, n + 1), r(n + 1)), {}),
     "rotary_embedding": (lambda r, n: (r(1, n, 2, 4), r(n, 2), r(n, 2)), {}),
+    "sample": (
+        lambda r, n: (r(n, 3 * n), r(n).sigmoid(), torch.arange(n).repeat(n, 1), torch.arange(1)),
+        {"repetition_penalty": 1.5, "top_k": 4, "top_p": 0.8, "min_p": 0.1},
+    ),
     "scaled_masked_softmax": (lambda r, n: (r(1, 2, n, n),), {"scale": 0.5, "causal": True}),
     "sgd_step": (lambda r, n: (r(n), r(n)), {"lr": 0.1, "weight_decay": 0.5}),
     "silu_and_mul": (lambda r, n: (r(n, 3), r(n, 3)), {}),

@@ -124,6 +124,11 @@ def combine_calls():
         yield (floats(*rows), integers(*slots), floats(*slots)), {}, [(slots[0], rows[1])]
 
 
+def sample_calls():
+    yield [torch.ones(0, HUGE)], {}, [(0,)]
+    yield (torch.ones(0, HUGE), torch.ones(0), integers(0, HUGE)), {"top_p": 0.5}, [(0,)]
+
+
 CALLS = {
     "flash_attention": attention_calls,
     "paged_attention": paged_calls,
@@ -140,6 +145,7 @@ CALLS = {
     "linear": linear_calls,
     "moe_dispatch": dispatch_calls,
     "moe_combine": combine_calls,
+    "sample": sample_calls,
 }
 BACKENDS = [
     *((op, "cpu") for op in CALLS),
