@@ -46,8 +46,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="kernel-loader", description="Inspect, build, check and time PyTorch kernels."
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for _, name, _ in pkgutil.iter_modules(__path__):
-        if not name.startswith("_"):
+    for _, name, is_folder in pkgutil.iter_modules(__path__):
+        if not (is_folder or name.startswith("_")):
             module = importlib.import_module(f"{__name__}.{name}")
             summary = (module.__doc__ or "").partition("\n")[0]
             command = commands.add_parser(name, help=summary, description=summary)
