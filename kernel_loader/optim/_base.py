@@ -14,6 +14,7 @@ from kernel_loader.optim import _device, _handover, _settings, _shards, _state
 from kernel_loader.optim._device import Scaling
 from kernel_loader.optim._kinds import COUNTS, Kind, Plan, Share, lists_of
 from kernel_loader.optim._repeats import Caller, Lists
+from kernel_loader.optim._scaling import unscale
 from kernel_loader.optim._state import Group, State
 from kernel_loader.optim._suitable import ops_take
 
@@ -91,6 +92,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             for batch, call in zip(batches, calls, strict=True):
                 call()
                 self._finish(batch)
+            if scaling.grad_scale is not None:
+                unscale(self.param_groups, scaling.grad_scale)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

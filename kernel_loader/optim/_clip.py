@@ -10,13 +10,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kernel_loader._dispatch.ops import kernel
-from kernel_loader.extensions.ops.optimizers.widened import are_plain
 from kernel_loader.optim import _device
 from kernel_loader.optim._repeats import Caller, Guard
+from kernel_loader.optim._scaling import scale_alike
 from kernel_loader.optim._suitable import ops_take
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_UNSCALE_FLOAT16 = ("cuda",)
 _MOST_PLANS = 64
 # By the number of gradients: the places of those that share a device and dtype, and their caller.
 _plans: dict[int, tuple[Guard, list[tuple[list[int], Caller]]]] = {}
@@ -60,7 +59,7 @@ def clip_grad_norm_(
     if is_compiling() or not _device.is_on_host(factor) or factor != 1:
         with torch.no_grad():
             for alike, _ in measured:
-                _scale(alike, factor.to(alike[0].device))
+                scale_alike(alike, factor.to(alike[0].device))
     return total
 
 
@@ -85,19 +84,6 @@ def _measured(grads: list[Tensor], norm_type: float) -> list[tuple[list[Tensor],
         own = [grads[place] for place in places]
         measured.append((own, caller.prepared({"grads": own}, {"norm_type": norm_type})()))
     return measured
-
-
-def _scale(grads: list[Tensor], factor: Tensor) -> None:
-    """On an accelerator, torch multiplies a list at once only by a factor of the list's dtype."""
-    dtype = grads[0].dtype
-    if dtype == torch.float16 and grads[0].device.type in _UNSCALE_FLOAT16 and are_plain(grads):
-        # A small factor would underflow in float16. This kernel keeps it in float32.
-        factor = factor.float()
-        torch._amp_foreach_non_finite_check_and_unscale_(grads, torch.zeros_like(factor), factor)
-    elif dtype == torch.float16 or _device.is_on_host(factor):
-        torch._foreach_mul_(grads, factor)
-    else:
-        torch._foreach_mul_(grads, factor.to(dtype))
 
 
 def _as_float(name: str, value: Any) -> float:

@@ -164,6 +164,7 @@ def test_grad_scaler(unscale_first, backend):
         if factor != torch.inf:
             exact[0].grad = torch.full_like(exact[0], factor)
             theirs.step()
+            assert params[0].grad.tolist() == exact[0].grad.tolist()  # no longer scaled
     assert_follow(params, exact)
     assert (ours.state[params[0]]["step"], scaler.get_scale()) == (2, 2**15)
 

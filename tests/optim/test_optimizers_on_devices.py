@@ -14,8 +14,8 @@ from kernel_loader.optim import (
     FusedAdamW,
     FusedLAMB,
     FusedSGD,
-    _clip,
     _device,
+    _scaling,
     clip_grad_norm_,
 )
 from tests.support.device_steps import (
@@ -205,7 +205,7 @@ def test_a_rate_of_many_elements_is_refused():
     ],
 )
 def test_clipping_is_one_pass_to_measure_and_one_to_scale(dtype, operator, device, monkeypatch):
-    monkeypatch.setattr(_clip, "_UNSCALE_FLOAT16", ("cpu",))
+    monkeypatch.setattr(_scaling, "_UNSCALE_FLOAT16", ("cpu",))
     factors, multiply = [], torch._foreach_mul_
     monkeypatch.setattr(torch, "_foreach_mul_", lambda xs, x: factors.append(x) or multiply(xs, x))
     params = [Parameter(torch.ones(64, dtype=dtype)) for _ in range(4)]
