@@ -1,6 +1,7 @@
 """Checks of index tensors, whose values a contract cannot read."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,10 @@ from kernel_loader.extensions.core.torch_private import (
     jit_tracing,
     without_jit_tracing,
 )
+
+
+class OutOfRange(ValueError, IndexError):
+    """A bad argument, as for every op; and what torch raises for such a label."""
 
 
 class Guarded(NamedTuple):
@@ -34,7 +39,7 @@ def guarded(name: str, indices: Tensor, count: int, unit: str, skip: int | None 
         return Guarded(indices)
     bad = _outside(indices, count, skip)
     if has_assertions(indices.device.type):
-        torch._assert_async(~bad.any(), f"{name} holds an index that is out of range")
+        assert_later(~bad.any(), f"{name} holds an index that is out of range")
     return Guarded(indices.masked_fill(bad, 0), bad)
 
 
@@ -49,22 +54,41 @@ def check_range(name: str, indices: Tensor, count: int, unit: str, skip: int | N
     outside = _outside(indices, count, skip)
     if outside.any():
         allowed = f"from 0 to {count - 1}" + ("" if skip is None else f", or {skip}")
-        raise ValueError(
+        raise OutOfRange(
             f"{name} holds {int(indices[outside][0])}, which is out of range for {count} {unit}; "
             f"it must be {allowed}"
         ) from None
 
 
 def check_values(holds: Tensor, message: str) -> None:
-    """Raise unless it holds everywhere, in a traced program too, unless torch.jit records it."""
-    if can_read(holds):
-        if not holds.all():
-            raise ValueError(message)
-    elif is_compiling() or not jit_tracing():
-        torch._assert_async(holds.all(), message)
-    else:  # which drops an operator that has no result
-        with without_jit_tracing():
-            check_values(holds, message)
+    """Raise unless it holds everywhere, in a traced program too."""
+    if not can_read(holds):
+        assert_later(holds.all(), message)
+    elif not holds.all():
+        raise ValueError(message)
+
+
+def assert_later(holds: Tensor, message: str) -> None:
+    """An assertion of one truth value, for the device or a traced program to make."""
+    if is_compiling() or not jit_tracing():
+        torch._assert_async(holds, message)
+        return
+    with without_jit_tracing():
+        check_values(holds, message)
+    if not torch.onnx.is_in_onnx_export():  # which has no errors
+        _scripted_assertion()(holds, message)
+
+
+def _assertion(holds: Tensor, message: str) -> Tensor:
+    if not bool(holds):
+        raise ValueError(message)
+    return holds
+
+
+@functools.cache
+def _scripted_assertion() -> Any:
+    """torch.jit.trace drops an operator that has no result, but keeps a script that may raise."""
+    return torch.jit.script(_assertion)
 
 
 def _outside(indices: Tensor, count: int, skip: int | None) -> Tensor:

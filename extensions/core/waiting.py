@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernel_loader.extensions.core.indices import check_values, has_assertions
+from kernel_loader.extensions.core.indices import assert_later, check_values, has_assertions
 from kernel_loader.extensions.core.modes import can_read
 from kernel_loader.extensions.core.torch_private import jit_tracing
 
@@ -19,7 +19,7 @@ def may_wait_for(tensor: Tensor) -> bool:
 
 
 def stays_unread(indices: Tensor) -> bool:
-    """Whether to leave them to kernels and assertions. torch.jit.trace would drop the latter."""
+    """Whether to leave them to kernels and assertions. Under torch.jit.trace they are read."""
     if not is_compiling() and jit_tracing():
         return False
     return checks_by_itself(indices.device) or not may_wait_for(indices)
@@ -46,7 +46,7 @@ def is_stream_capturing(device_type: str) -> bool:
 def check_without_waiting(holds: Tensor, message: str) -> None:
     """As `check_values`, but by an assertion on the device where torch has one."""
     if checks_by_itself(holds.device):
-        torch._assert_async(holds.all() if holds.dim() else holds, message)
+        assert_later(holds.all() if holds.dim() else holds, message)
     else:
         check_values(holds, message)
 

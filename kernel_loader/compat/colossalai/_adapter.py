@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.loader import KernelLoader
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader.extensions.core.arguments import is_expanded, number, whole_number
-from kernel_loader.extensions.core.indices import check_values
+from kernel_loader.extensions.core.indices import assert_later, check_values
 from kernel_loader.extensions.core.modes import can_read, refuse_host_read
 
 
@@ -85,6 +84,6 @@ def is_on_the_host(tensor: Tensor) -> bool:
 def require(holds: Tensor, message: str) -> None:
     """A `ValueError`; on a GPU, which must not be waited for, a device-side assertion."""
     if holds.is_cuda or holds.is_xpu:
-        torch._assert_async(holds.all(), message)
+        assert_later(holds.all(), message)
     else:
         check_values(holds, message)
