@@ -20,6 +20,7 @@ from kernel_loader.extensions.core.call import BY_ELEMENTS, Call, Facts
 from kernel_loader.extensions.core.modes import watcher
 from kernel_loader.extensions.core.parameters import REQUIRED, names_taken, parameters_of, picked
 from kernel_loader.extensions.core.torch_private import jit_tracing, without_jit_tracing
+from kernel_loader.extensions.core.writes import protected
 
 if TYPE_CHECKING:
     from kernel_loader.extensions.core.op import Op
@@ -45,8 +46,8 @@ class Contract:
         self.declaration, self.op = op, op.name
         self.aliases, self.reference_cost = op._aliases, op._reference_cost
         self.differentiable, self._dtype_of = op._differentiable, op._dtype_of
-        self.reference, self.run_sharded = op._parts["reference"], op._parts.get("sharded")
-        self.before_raising = op._parts.get("before_raising")
+        self.reference = op._parts["reference"]
+        self.run_sharded, self.before_raising = op._parts.get("sharded"), op._on_sharded_error
         self.signature = inspect.signature(self.reference).replace(return_annotation=REQUIRED)
         self.parameters = parameters_of(self.reference)
         if len(self.parameters) != len(self.signature.parameters):
@@ -61,6 +62,10 @@ class Contract:
         self._converters = {p.name: (p.convert, p.optional) for p in self.parameters if p.convert}
         self._for_tensors = tuple(p.name for p in self.parameters if p.kind in (Tensor, list, None))
         self._keywords = tuple(name for name in self.names if name not in self.positional)
+        written = op._outputs["forward"].writes if "forward" in op._outputs else ()
+        self.writes = tuple(name for name in written if name in self.names)
+        # Steps may hand any argument to a launch that writes it under another name.
+        self._never_cast = self.writes if self.writes == written else self.names
 
         self._check = op._parts.get("check")
         self._choose_casts = op._parts.get("autocast") or autocast.RULES[op._autocast_rule]
@@ -127,10 +132,13 @@ class Contract:
         low = autocast.autocast_dtype(device)
         if low is not None:
             offered = picked({"autocast_dtype": low, **values}, self._for_casts)
-            for name, dtype in self._choose_casts(**offered).items():
-                if autocast.would_change(values.get(name), dtype):
-                    values[name], casts[name] = autocast.cast(values[name], dtype), dtype
-                    tensors[name] = tensors_in(values[name])
+            chosen = self._choose_casts(**offered).items()
+            casts = {n: dtype for n, dtype in chosen if autocast.would_change(values.get(n), dtype)}
+            if any([name in casts for name in self._never_cast]):
+                casts = {}  # as for torch's own in-place operators: a copy would get the update
+            for name, dtype in casts.items():
+                values[name] = autocast.cast(values[name], dtype)
+                tensors[name] = tensors_in(values[name])
 
         every = [tensor for found in tensors.values() for tensor in found]
         if is_dynamo_compiling() or not jit_tracing():
@@ -142,8 +150,11 @@ class Contract:
         for name, view in (facts.views or {}).items():
             values[name] = view(values[name])
 
-        judged = tensors[self._dtype_of][:1] if self._dtype_of else every
-        dtypes = judged_dtypes(judged[:1], judged)
+        if self._dtype_of:
+            dtypes = judged_dtypes(tensors[self._dtype_of][:1], [])
+        else:
+            written = [tensor for name in self.writes for tensor in tensors.get(name, ())]
+            dtypes = judged_dtypes(every[:1] + written, every)
         call = Call(
             device,
             index,
@@ -163,6 +174,8 @@ class Contract:
     def _facts(self, values: dict[str, Any], tensors: list[Tensor]) -> tuple[Facts, str | None]:
         found = self._check(**picked(values, self._for_check)) if self._check else None
         facts = _NO_FACTS if found is None else found
+        if self.writes:
+            facts = protected(self.writes, values, facts)
         if facts.size != BY_ELEMENTS:
             return facts, facts.size
         return facts, size_class(tensors[0].numel()) if tensors else None
@@ -184,10 +197,10 @@ class Contract:
 _CONSTANTS = (bool, int, float, str, torch.dtype, torch.SymInt, torch.SymFloat)
 
 
-def judged_dtypes(first: list[Tensor], every: list[Tensor]) -> tuple[str, ...]:
-    """The dtypes that a backend must list: the first tensor's, and each floating one's."""
+def judged_dtypes(main: list[Tensor], every: list[Tensor]) -> tuple[str, ...]:
+    """The dtypes that a backend must list: the main tensors', and each floating one's."""
     names: list[str] = []
-    for tensor in first + [t for t in every if t.dtype.is_floating_point or t.dtype.is_complex]:
+    for tensor in main + [t for t in every if t.dtype.is_floating_point or t.dtype.is_complex]:
         if DTYPE_NAMES[tensor.dtype] not in names:
             names.append(DTYPE_NAMES[tensor.dtype])
     return tuple(names) or ("none",)

@@ -77,6 +77,7 @@ class Op:
         self._parts: dict[str, Function] = {}
         self._outputs: dict[str, Outputs] = {}
         self._saved_only_for: Mapping[str, Sequence[str]] = {}
+        self._on_sharded_error: Function | None = None
         self._given_samples: dict[str, Any] = {}
         reference = type(f"{name}_reference", (ReferenceExtension,), {"name": f"{name}_reference"})
         self._extensions: tuple[type[_Extension], ...] = (*backends, reference)
@@ -104,7 +105,8 @@ class Op:
     ) -> Callable[[Part], Part]:
         """Names the outputs of a launch, for a function that allocates them in that order.
 
-        `internal` outputs are for the gradient alone. `writes` are inputs changed in place.
+        `internal` outputs are for the gradient alone. `writes` are inputs changed in place,
+        which autocast then leaves alone.
         """
         if not all(isinstance(name, str) for name in results):
             raise TypeError('outputs takes the names of the outputs, as in @op.outputs("out")')
@@ -136,9 +138,14 @@ class Op:
         keep = functools.partial(self._keep, "gradient")
         return keep if gradient is None else keep(gradient)
 
-    def sharded(self, run: Part) -> Part:
-        """Serves a call on DTensors, given the loaded kernel and the checked arguments."""
-        return self._keep("sharded", run)
+    def sharded(self, run: Function | None = None, *, on_error: Function | None = None) -> Function:
+        """Serves a call on DTensors, given the loaded kernel and the checked arguments.
+
+        `on_error(error, args, kwargs)` learns of a call that cannot start, which ranks may await.
+        """
+        self._on_sharded_error = on_error
+        keep = functools.partial(self._keep, "sharded")
+        return keep if run is None else keep(run)
 
     def samples(
         self,
@@ -155,10 +162,6 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
-
-    def _before_raising(self, tell: Part) -> Part:
-        """Gets the error and the raw arguments of a call that cannot start. Ranks may await it."""
-        return self._keep("before_raising", tell)
 
     def _keep(self, part: str, function: Part) -> Part:
         if not callable(function):

@@ -61,7 +61,9 @@ class Launcher:
 
     def refusals(self, call: Call) -> Iterator[Refusal]:
         if "backward" in call.features and self.gradient is None:
-            yield Refusal("does not support backward")
+            written = ", ".join(self._recipe.forward.writes)
+            why = f": `writes` names {written}, which rules out a gradient" if written else ""
+            yield Refusal(f"does not support backward{why}")
         for feature in ("forward_ad", "subclass", "dtensor"):
             if feature in call.features:
                 yield Refusal(f"does not support {feature}")

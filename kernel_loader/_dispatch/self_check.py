@@ -1,8 +1,8 @@
-"""The first-use check: one tiny case, before code that we could not test here serves a user."""
+"""The first-use check: small cases, before code that we could not test here serves a user."""
 
 import weakref
-from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -13,20 +13,18 @@ from kernel_loader.extensions.core.contract import Contract
 from kernel_loader.extensions.core.isolation import isolated
 from kernel_loader.extensions.core.machine import ACCELERATOR_TYPES, this_machine
 from kernel_loader.extensions.core.modes import is_unobserved
-from kernel_loader.extensions.core.refusal import Refusal, RefusalError, refusal_from
-from kernel_loader.extensions.core.torch_private import tree_map_only
+from kernel_loader.extensions.core.refusal import Refusal, RefusalError
 from kernel_loader.extensions.core.waiting import is_stream_capturing
 
-if TYPE_CHECKING:
-    from kernel_loader.extensions.core.checking.case import Samples
-
 Function = Callable[..., Any]
-_FIX = "report it to the extension's author, and disable it; KERNEL_LOADER_SELF_CHECK=0 skips this"
+_FIX = (
+    "run `kernel-loader verify {}` to see every sample that fails, tell the extension's author, "
+    "and disable it; KERNEL_LOADER_SELF_CHECK=0 skips this check"
+)
 # A wrong layout, scale or mask is off by far more than two roundings in bfloat16, which each of
 # these allows. Accelerators may be set to multiply float32 in less: TF32, or bfloat16 on a TPU.
 _SLACK = {"bfloat16": 2.0, "float16": 2.0**4, "float32": 2.0**14}
 _FULL_PRECISION_SLACK = 8.0
-_MOST_ELEMENTS = 1 << 22  # of a user's call that may stand in for a sample
 
 _outcomes: weakref.WeakKeyDictionary[_Extension, dict[tuple[Contract, Call], Refusal | None]]
 _outcomes = weakref.WeakKeyDictionary()
@@ -40,7 +38,7 @@ def self_check(
     named_options: Collection[str],
     arguments: Mapping[str, Any] | None,
 ) -> None:
-    """Raise RefusalError if the extension is wrong on a tiny call with this one's features."""
+    """Raise RefusalError if the extension is wrong on a call like this one, or a small sample."""
     outcomes = _outcomes.setdefault(extension, {})
     kind = call._replace(size=None, autocast=False, watcher=None)
     if (contract, kind) not in outcomes and _has_device(call) and not is_capturing(call):
@@ -72,82 +70,53 @@ def _run(
     named_options: Collection[str],
     own_arguments: Mapping[str, Any] | None,
 ) -> Refusal | None:
+    from kernel_loader._dispatch.check_samples import Chooser
     from kernel_loader.extensions.core.checking.accuracy import mismatches
 
     def public(**arguments: Any) -> Any:
         described, args, options = contract.bind(**arguments)
         return function_for(described)(*args, **options)
 
+    def faults() -> Iterator[str]:
+        nonlocal tried
+        chooser = Chooser(extension, contract, call, device)
+        formula, first = chooser.samples.formula, chooser.like_the_call(own_arguments)
+        if first is None:
+            return
+        tried = first
+        yield "; ".join(mismatches(public, formula, first.arguments, call.dtype, slack))
+        for option, value in chooser.samples.random.items():
+            if option in call.options and option not in named_options:
+                results = public(**first.arguments), public(**first.arguments | {option: value})
+                if torch.equal(*(tensors_in(result)[0] for result in results)):
+                    yield f"it ignores {option}"
+        for tried in chooser.small_ones():
+            if tried.name != first.name and _takes(function_for, tried.call):
+                yield "; ".join(mismatches(public, formula, tried.arguments, call.dtype, slack))
+
     slack = _SLACK.get(call.dtype, _FULL_PRECISION_SLACK)
     if call.device == "cpu" and call.dtype == "float32":
         slack = _FULL_PRECISION_SLACK
     index = "" if call.device_index is None else f":{call.device_index}"
-    device = torch.device(call.device + index)
+    device, tried = torch.device(call.device + index), None
     try:
         with isolated(device):
-            samples = contract.declaration._samples()
-            arguments = _sample_like(call, extension, contract, device, own_arguments)
-            if arguments is None:
-                return None
-            found = mismatches(public, samples.formula, arguments, call.dtype, slack)
-            for option, value in samples.random.items():
-                if option in call.options and option not in named_options and not found:
-                    results = public(**arguments), public(**arguments | {option: value})
-                    if torch.equal(*(tensors_in(result)[0] for result in results)):
-                        found.append(f"it ignores {option}")
+            fault = next(filter(None, faults()), None)
     except (MemoryError, torch.OutOfMemoryError):
         raise  # says nothing about the extension, so it must not be remembered
+    except RefusalError as error:
+        return error.refusal
     except Exception as error:
-        return refusal_from(error, "the self-check")
-    return Refusal(f"the self-check failed: {'; '.join(found)}", _FIX, True) if found else None
-
-
-def _sample_like(
-    call: Call,
-    extension: _Extension,
-    contract: Contract,
-    device: torch.device,
-    own_arguments: Mapping[str, Any] | None,
-) -> dict[str, Any] | None:
-    """The op's probe, or its first case of this kind; else a copy of the call, or any case."""
-    from kernel_loader.extensions.core.checking.accuracy import with_grad
-
-    samples, backward = contract.declaration._samples(), "backward" in call.features
-    if samples.probe:
-        case = samples.probe(call)
-        return with_grad(case.arguments(call.dtype, device), case.grad if backward else ())
-    wanted = tuple(option for option in call.options if option not in samples.random)
-    nearest = None
-    for case in samples.cases:
-        if case.extreme or call.dtype not in case.dtypes or (backward and not case.grad):
-            continue
-        arguments = with_grad(case.arguments(call.dtype, device), case.grad if backward else ())
-        described = contract.bind(**arguments)[0]._replace(watcher=None)
-        is_empty = not all(tensor.numel() for tensor in tensors_in(arguments))
-        if is_empty or any(extension._call_refusals(described, this_machine())):
-            continue
-        if described._replace(size=None) == call._replace(options=wanted):
-            return arguments
-        nearest = nearest or arguments
-    return _usable_copy(own_arguments or {}, samples, backward) or nearest
-
-
-def _usable_copy(
-    arguments: Mapping[str, Any], samples: "Samples", backward: bool
-) -> dict[str, Any] | None:
-    """None if the call is too large, or holds a value, such as an index, that is itself wrong."""
-    from kernel_loader.extensions.core.checking.accuracy import copies
-
-    kept = {name: value for name, value in arguments.items() if name not in samples.random}
-    if not 0 < sum(tensor.numel() for tensor in tensors_in(kept)) <= _MOST_ELEMENTS:
+        fault = f"{type(error).__name__}: {error}"
+    if fault is None:
         return None
+    where = f" (on {tried.name} in {call.dtype})" if tried else ""
+    return Refusal(f"the self-check failed: {fault}{where}", _FIX.format(extension.name), True)
+
+
+def _takes(function_for: Callable[[Call], Function], call: Call) -> bool:
     try:
-        samples.formula(**copies(kept))
-    except (IndexError, RuntimeError, ValueError):
-        return None
-    copy: dict[str, Any] = tree_map_only(
-        torch.Tensor,
-        lambda x: x.detach().clone().requires_grad_(backward and x.requires_grad),
-        kept,
-    )
-    return copy
+        function_for(call)
+    except RefusalError:  # such as for an option that its callable lacks
+        return False
+    return True

@@ -1,5 +1,7 @@
 """Sample calls of an op, for `verify`, `bench`, `tune` and the first-use check."""
 
+import functools
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,24 +17,40 @@ Arguments = dict[str, Any]
 KERNEL_DTYPES = ("float32", "bfloat16", "float16")
 
 
+class TooLarge(Exception):
+    """A case would draw more elements than were allowed."""
+
+
 class Draw:
     """Seeded tensors in one dtype on one device. Leaves torch's random state alone."""
 
-    def __init__(self, seed: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        seed: int,
+        dtype: torch.dtype,
+        device: torch.device | str = "cpu",
+        most: int | None = None,
+    ) -> None:
         self.generator = torch.Generator().manual_seed(seed)
         self.dtype = dtype
         self.device = device
+        self._left = math.inf if most is None else most
 
     def __call__(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
+        values = self._drawn(torch.randn, shape, dtype=torch.float32)
         return (values * std).to(dtype or self.dtype).to(self.device)
 
     def bools(self, *shape: int, true: float = 0.7) -> Tensor:
-        return (torch.rand(shape, generator=self.generator, device="cpu") < true).to(self.device)
+        return (self._drawn(torch.rand, shape) < true).to(self.device)
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
-        values = torch.randint(low, high, shape, generator=self.generator, device="cpu")
-        return values.to(self.device)
+        return self._drawn(functools.partial(torch.randint, low, high), shape).to(self.device)
+
+    def _drawn(self, make: Callable[..., Tensor], shape: tuple[int, ...], **options: Any) -> Tensor:
+        self._left -= math.prod(shape)
+        if self._left < 0:
+            raise TooLarge
+        return make(shape, generator=self.generator, device="cpu", **options)
 
 
 @dataclass(frozen=True)
@@ -45,8 +63,11 @@ class Case:
     dtypes: Sequence[str] = KERNEL_DTYPES
     extreme: bool = False  # not finite or not of unit variance: binds only our own code
 
-    def arguments(self, dtype: str, device: torch.device | str = "cpu") -> Arguments:
-        return self.make(Draw(zlib.crc32(self.name.encode()), getattr(torch, dtype), device))
+    def arguments(
+        self, dtype: str, device: torch.device | str = "cpu", most: int | None = None
+    ) -> Arguments:
+        """Raises TooLarge in place of drawing more than `most` elements."""
+        return self.make(Draw(zlib.crc32(self.name.encode()), getattr(torch, dtype), device, most))
 
     def __str__(self) -> str:
         return self.name

@@ -11,7 +11,6 @@ from kernel_loader.extensions.core.arguments import (
     Finite,
     check_dtype,
     dtype_name,
-    is_expanded,
 )
 from kernel_loader.extensions.core.autocast import Casts
 from kernel_loader.extensions.core.call import Facts
@@ -166,8 +165,6 @@ def _check_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: 
                 f"{name} has shape {tuple(new.shape)}, but slots and {name}_cache need "
                 f"(tokens, Hkv, D) = {(slots.shape[0], *cache.shape[2:])}"
             )
-        if is_expanded(cache):
-            raise ValueError(f"{name}_cache is an expanded view, so its slots share memory")
     return Facts(values=_checked_on_a_cpu(k))
 
 

@@ -153,19 +153,18 @@ def _check(
     return Facts(features, size, limits, values, views, growth, state)
 
 
-@FLASH_ATTENTION.sharded
-def _run_sharded(*args: Any, **options: Any) -> Any:
-    from kernel_loader.extensions.ops.attention.sharded import run_sharded  # a slow import
-
-    return run_sharded(*args, **options)
-
-
-@FLASH_ATTENTION._before_raising
 def _tell_other_ranks(error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     if dims := ring_dims(q := args[0] if args else kwargs.get("q")):
         from kernel_loader.extensions.ops.attention.sharded.peers import Peers
 
         Peers(q, dims[0]).fail(error)
+
+
+@FLASH_ATTENTION.sharded(on_error=_tell_other_ranks)
+def _run_sharded(*args: Any, **options: Any) -> Any:
+    from kernel_loader.extensions.ops.attention.sharded import run_sharded  # a slow import
+
+    return run_sharded(*args, **options)
 
 
 def ring_dims(q: Any) -> list[int]:

@@ -13,7 +13,6 @@ from kernel_loader.extensions.core.arguments import (
     dtype_name,
     finite_number,
     flag,
-    is_expanded,
     whole_number,
 )
 
@@ -157,5 +156,3 @@ def _check_role(
                 f"{name}[{position}] has shape {tuple(tensor.shape)}, "
                 f"but its parameter has shape {tuple(shapes[position])}"
             )
-        if not tensor.is_contiguous() and name != "grads" and is_expanded(tensor):
-            raise ValueError(f"{name}[{position}] is an expanded view, so it cannot be updated")

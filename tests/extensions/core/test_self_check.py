@@ -116,9 +116,10 @@ def test_it_runs_once_for_each_kind_of_call_and_without_dropout(load):
     attention = load(recording, strict=True)
     for length in (6, 300):
         attention.select(*[draw(1, length, 2, 16)] * 3, dropout_p=0.1)
-    assert seen == [0.0]
+        assert set(seen) == ({0.0} if length == 6 else set())
+        seen.clear()
     attention.select(Q, K, V, causal=True)
-    assert seen == [0.0, 0.0]
+    assert set(seen) == {0.0}
 
 
 def test_dropout_passed_on_through_kwargs_is_accepted(load):
