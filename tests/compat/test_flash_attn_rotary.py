@@ -62,6 +62,43 @@ def test_whole_and_packed_sequences(offsets, interleaved, inplace, kind, lengths
     assert_same_gradients(got, want, (leaf,))
 
 
+@pytest.mark.parametrize("used", ["the argument", "both", "what it is a view of"])
+@pytest.mark.parametrize("of_a_leaf", [False, True])
+def test_a_gradient_that_would_miss_the_rotation_is_refused(of_a_leaf, used):
+    (_, cos, sin), leaf = tables(), torch.randn(2, 5, 48, requires_grad=True)
+    qkv = (leaf if of_a_leaf else leaf * 1).view(2, 5, 3, 2, 8)
+    q = qkv.unbind(2)[1]
+    out = rotary.apply_rotary_emb(q, cos, sin, inplace=True)
+    loss = {"the argument": q, "both": q + out, "what it is a view of": qkv}[used].sum()
+    with pytest.raises(RuntimeError, match="pass inplace=False"):
+        loss.backward()
+    assert leaf.grad is None
+
+
+def test_a_leaf_is_rotated_again_and_then_used_as_it_is():
+    (factors, cos, sin), leaf = tables(), torch.randn(2, 12, 2, 8, requires_grad=True)
+    rotary.apply_rotary_emb(leaf, cos, sin, inplace=True)
+    with pytest.raises(RuntimeError, match="pass inplace=False"):
+        leaf.sum().backward()
+    want = turned(leaf.clone(), factors)
+    assert_same_gradients(rotary.apply_rotary_emb(leaf, cos, sin, inplace=True), want, (leaf,))
+
+
+@pytest.mark.parametrize("saves_its_result", [False, True])
+def test_the_parts_of_one_projection_are_rotated_in_turn(saves_its_result):
+    (factors, cos, sin), leaf = tables(), torch.randn(2, 12, 3, 2, 8, requires_grad=True)
+    project = torch.exp if saves_its_result else torch.sin
+    q, k, v = project(leaf).unbind(2)
+    want = turned(q.clone(), factors) * turned(k.clone(), factors) * v
+    q, k, v = project(leaf).unbind(2)
+    q, k = (rotary.apply_rotary_emb(x, cos, sin, inplace=True) for x in (q, k))
+    if saves_its_result:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            (q * k * v).sum().backward()
+    else:
+        assert_same_gradients(q * k * v, want, (leaf,))
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_the_plain_formula(interleaved):
     (factors, cos, sin), x = tables(), torch.randn(2, 12, 2, 8)

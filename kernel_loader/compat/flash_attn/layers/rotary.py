@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader.compat._arguments import check_tensors
+from kernel_loader.compat.flash_attn._in_place import overwritten
 from kernel_loader.compat.flash_attn._pages import sequences_and_positions
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES, check_dtype, whole_number
-from kernel_loader.extensions.core.modes import wants_grad
 from kernel_loader.extensions.core.waiting import check_without_waiting
 
 __all__ = [
@@ -56,12 +56,14 @@ def apply_rotary_emb(
         raise ValueError(
             f"x has shape {tuple(x.shape)}, needs (B, S, H, D), or (tokens, H, D) with cu_seqlens"
         )
-    if cu_seqlens is None:
-        rotated = _rotated(x, cos, sin, interleaved, _positions(x, seqlen_offsets))
-    else:
+
+    def rotated(x: Tensor) -> Tensor:
+        if cu_seqlens is None:
+            return _rotated(x, cos, sin, interleaved, _positions(x, seqlen_offsets))
         positions = _packed_positions(x, seqlen_offsets, cu_seqlens)
-        rotated = _rotated(x[None], cos, sin, interleaved, positions)[0]
-    return _overwritten(x, 0, rotated) if inplace else rotated
+        return _rotated(x[None], cos, sin, interleaved, positions)[0]
+
+    return overwritten(x, 0, rotated) if inplace else rotated(x)
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -90,12 +92,15 @@ def apply_rotary_emb_qkv_(
             "it needs (B, S, 3, H, D) or (B, S, num_heads_q + 2 * Hkv, D)"
         )
     rest = (interleaved, _positions(qkv, seqlen_offsets))
-    if cos_k is None and sin_k is None:
-        return _overwritten(qkv, 2, _rotated(qkv[:, :, :k_end], cos, sin, *rest))
-    of_keys = (cos if cos_k is None else cos_k, sin if sin_k is None else sin_k)
-    q = _rotated(qkv[:, :, :q_end], cos, sin, *rest)
-    k = _rotated(qkv[:, :, q_end:k_end], *of_keys, *rest)
-    return _overwritten(qkv, 2, torch.cat((q, k), 2))
+
+    def rotated(qkv: Tensor) -> Tensor:
+        if cos_k is None and sin_k is None:
+            return _rotated(qkv[:, :, :k_end], cos, sin, *rest)
+        of_keys = (cos if cos_k is None else cos_k, sin if sin_k is None else sin_k)
+        q = _rotated(qkv[:, :, :q_end], cos, sin, *rest)
+        return torch.cat((q, _rotated(qkv[:, :, q_end:k_end], *of_keys, *rest)), 2)
+
+    return overwritten(qkv, 2, rotated)
 
 
 def apply_rotary_emb_kv_(
@@ -109,8 +114,8 @@ def apply_rotary_emb_kv_(
     check_tensors(("kv", "cos", "sin"), kv, cos, sin)
     if kv.dim() != 5 or kv.shape[2] != 2:
         raise ValueError(f"kv has shape {tuple(kv.shape)}, needs (B, S, 2, H, D)")
-    k = _rotated(kv[:, :, :1], cos, sin, interleaved, _positions(kv, seqlen_offsets))
-    return _overwritten(kv, 2, k)
+    positions = _positions(kv, seqlen_offsets)
+    return overwritten(kv, 2, lambda kv: _rotated(kv[:, :, :1], cos, sin, interleaved, positions))
 
 
 class RotaryEmbedding(nn.Module):
@@ -241,19 +246,3 @@ def _rotated(
         raise ValueError(message)
     out: Tensor = kernel("rotary_embedding")(x.flatten(2, -2), cos[rows], sin[rows], interleaved)
     return out.reshape(x.shape).to(x.dtype)  # autocast may have widened it
-
-
-def _overwritten(x: Tensor, dim: int, leading: Tensor) -> Tensor:
-    """`x`, with new values at the start of one dimension."""
-    count = leading.shape[dim]
-    if wants_grad(x) and x.is_leaf:  # autograd cannot record the change, but flash-attn allows it
-        result = x.slice_scatter(leading, dim, 0, count)
-        with torch.no_grad():
-            x.narrow(dim, 0, count).copy_(leading)
-        return result
-    try:
-        x.narrow(dim, 0, count).copy_(leading)
-    except RuntimeError:  # the same goes for some views, whose siblings must not notice
-        x.data.narrow(dim, 0, count).copy_(leading.detach())
-        return x.slice_scatter(leading, dim, 0, count)
-    return x
