@@ -7,6 +7,7 @@ operators stay with the adapters that call them, and so do the attributes of an 
 import contextlib
 import ctypes
 import functools
+import importlib
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -64,6 +65,7 @@ functorch_active = torch._C._are_functorch_transforms_active
 jit_tracing = torch._C._is_tracing
 profiling = torch._C._autograd._profiler_enabled
 function_modes = torch._C._len_torch_function_stack  # how many
+function_mode_stack = torch.overrides._get_current_function_mode_stack
 dispatch_modes = torch._C._len_torch_dispatch_stack
 dispatch_mode_stack = _python_dispatch._get_current_dispatch_mode_stack
 has_modes_before_dispatch = functools.partial(  # which have a stack of their own, as export's do
@@ -161,6 +163,35 @@ def backward_keeps_graph() -> bool:
 
 def is_in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def wrap_recomputations(wrap: Callable[[Any], Any]) -> None:
+    """Each of torch's checkpoints hands `wrap` the function that it will run again."""
+    module: Any = importlib.import_module("torch.utils.checkpoint")
+    stock_forward = module.CheckpointFunction.forward
+
+    @functools.wraps(stock_forward)
+    def forward(context: Any, *args: Any, **keywords: Any) -> Any:
+        result = stock_forward(context, *args, **keywords)
+        context.run_function = wrap(context.run_function)
+        return result
+
+    module.CheckpointFunction.forward = staticmethod(forward)
+    if frame := getattr(
+        module, "_CheckpointFrame", None
+    ):  # else torch sees the mismatch, and raises
+        stock_init = frame.__init__
+
+        @functools.wraps(stock_init)
+        def init(self: Any, *args: Any, **keywords: Any) -> None:
+            stock_init(self, *args, **keywords)
+            self.recompute_fn = wrap(self.recompute_fn)
+
+        frame.__init__ = init
+
+
+def is_torchs_checkpoint(context: Any) -> bool:
+    return bool(context._forward_cls.__module__ == "torch.utils.checkpoint")
 
 
 def has_saved_tensor_hooks() -> bool:

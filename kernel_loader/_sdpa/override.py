@@ -1,7 +1,7 @@
 """Sending every call of torch's scaled_dot_product_attention in a block to a kernel."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -13,19 +13,17 @@ from torch.overrides import TorchFunctionMode
 from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.loader import KernelLoader
 from kernel_loader._sdpa.function import TORCH_SDPA, attend
-
-Function = Callable[..., Any]
-
-# torch suspends a mode for the whole of these calls, yet attention runs inside them: in a
-# backward pass, it is the recomputation of a checkpoint, which must repeat the forward pass.
-_ENCLOSING: frozenset[Function] = frozenset(
-    (
-        torch.nn.functional.multi_head_attention_forward,
-        Tensor.backward,
-        torch.autograd.backward,
-        torch.autograd.grad,
-    )
+from kernel_loader._sdpa.recomputation import (
+    Function,
+    Setting,
+    enclosing_functions,
+    repeat_in_checkpoints,
+    repeat_in_functions,
 )
+from kernel_loader.extensions.core.torch_private import function_mode_stack, is_in_autograd_function
+
+# torch suspends a mode for the whole of this call, yet attention runs inside it.
+_MULTI_HEAD = torch.nn.functional.multi_head_attention_forward
 
 
 def override_sdpa(loader: KernelLoader | None = None) -> "SdpaOverride":
@@ -46,6 +44,13 @@ class SdpaOverride(TorchFunctionMode):
     def __init__(self, attention: Kernel | None) -> None:
         super().__init__()
         self._attention = attention
+        repeat_in_checkpoints(_current_setting)
+        # Checkpoints that began before the block enter it again by themselves.
+        is_inside = not is_compiling() and is_in_autograd_function()
+        self._outside = enclosing_functions() if is_inside else None
+
+    def again(self) -> Setting:
+        return functools.partial(SdpaOverride, self._attention)
 
     def __torch_function__(
         self,
@@ -55,14 +60,29 @@ class SdpaOverride(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func is TORCH_SDPA:
-            return attend(self._attention, *args, **(kwargs or {}))
-        if is_compiling():
+            if self._can_be_repeated():
+                return attend(self._attention, *args, **(kwargs or {}))
+        elif is_compiling():
             if func is Tensor.unflatten:  # its call of super() cannot be traced from here
                 func = torch.unflatten
-        elif func in _ENCLOSING and all(kind is Tensor for kind in types):  # else a subclass's turn
+        elif func is _MULTI_HEAD and all(
+            kind is Tensor for kind in types
+        ):  # else a subclass's turn
             with self:
                 return _without_dispatch(func)(*args, **(kwargs or {}))
         return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _can_be_repeated(self) -> bool:
+        """If not, torch's function has to serve, as it will in a recomputation."""
+        if is_compiling() or not is_in_autograd_function():
+            return True
+        is_found = repeat_in_functions(SdpaOverride, self.again(), self._outside or [])
+        return is_found or self._outside is not None
+
+
+def _current_setting() -> Setting | None:
+    blocks = [mode for mode in function_mode_stack() if isinstance(mode, SdpaOverride)]
+    return blocks[-1].again() if blocks else None
 
 
 @functools.cache

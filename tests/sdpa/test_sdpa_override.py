@@ -1,5 +1,7 @@
 """Which calls `override_sdpa` reaches."""
 
+import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -50,18 +52,70 @@ def test_reaches_torchs_own_layers(served, training):
         assert_same_gradients(got, want, list(layer.parameters()))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_is_recomputed_by_the_same_kernel(served, q, reentrant):
-    def attend(x):
-        return torch_sdpa(x, x, x, dropout_p=0.5)
+class OwnCheckpoint(torch.autograd.Function):
+    """As DeepSpeed's and Megatron's."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x, ctx.state = function, x.detach(), torch.get_rng_state()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.random.fork_rng([]), torch.enable_grad():
+            torch.set_rng_state(ctx.state)
+            out = ctx.function(ctx.x.requires_grad_())
+        out.backward(gradient)
+        return None, ctx.x.grad
+
+
+CHECKPOINTS = {
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "not reentrant": functools.partial(checkpoint, use_reentrant=False),
+    "another library's": OwnCheckpoint.apply,
+}
+
+
+def dropping(x):
+    return torch_sdpa(x, x, x, dropout_p=0.5)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("inner", [None, *CHECKPOINTS])
+@pytest.mark.parametrize("outer", CHECKPOINTS)
+@pytest.mark.parametrize("block", ["forward", "backward", "both", "part of the function"])
+def test_a_checkpoint_is_recomputed_by_the_same_kernel(served, q, block, outer, inner):
+    def around(*parts):
+        return override_sdpa() if block in parts else contextlib.nullcontext()
+
+    def step(outer, inner):
+        def function(x):
+            with around("part of the function"):
+                x = CHECKPOINTS[inner](dropping, x) if inner else dropping(x)
+            return dropping(x)
+
+        torch.manual_seed(1)
+        q.grad = None
+        with around("forward", "both"):
+            out = CHECKPOINTS[outer](function, q) if outer else function(q)
+        with around("backward", "both"):
+            out.square().sum().backward()
+        return q.grad
+
+    want, calls = step(None, None), len(served)
+    assert calls == {"backward": 0, "part of the function": 1}.get(block, 2)
+    assert_near(step(outer, inner), want)
+    assert len(served) >= 3 * calls and served.names <= {OURS}
+
+
+def test_a_function_that_hides_its_context_stays_with_torch(served, q):
+    class Hidden(torch.autograd.Function):
+        forward = staticmethod(dropping)
+        setup_context = staticmethod(lambda *_: None)
 
     with override_sdpa():
-        torch.manual_seed(1)
-        (want,) = torch.autograd.grad(attend(q).square().sum(), q)
-        torch.manual_seed(1)
-        checkpoint(attend, q, use_reentrant=reentrant).square().sum().backward()
-    assert [call.extension for call in served] == [OURS] * 3
-    assert_near(q.grad, want)
+        Hidden.apply(q)
+    assert not served
 
 
 def test_a_compiled_function_holds_our_kernel(q):
