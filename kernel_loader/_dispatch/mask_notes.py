@@ -3,8 +3,10 @@
 The mask is always complete, so a note only saves time. It is lost if the mask is copied or changed.
 """
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -13,6 +15,7 @@ from kernel_loader.extensions.core.torch_private import version_of
 from kernel_loader.extensions.core.waiting import is_capturing
 
 _NOTES = WeakIdKeyDictionary()
+_DERIVED = WeakIdKeyDictionary()
 
 
 def attach_note(mask: Tensor, note: object) -> None:
@@ -26,3 +29,21 @@ def note_on(mask: Tensor) -> Any:
     if is_traced() or (entry := _NOTES.get(mask)) is None or is_capturing(mask.device):
         return None
     return entry[1] if entry[0] == version_of(mask) and not mask.requires_grad else None
+
+
+def once_for_a_pass(
+    mask: Tensor, layer: object, form: Hashable, derive: Callable[[], Tensor]
+) -> Tensor:
+    """What `derive` makes of the mask, shared by the layers of one pass. It goes with the mask.
+
+    A pass ends when a layer comes round again: a tensor does not record every change, and a graph
+    must capture the steps that its warm-up has already run.
+    """
+    if is_traced() or mask.is_inference():
+        return derive()
+    key = (form, version_of(mask), is_capturing(mask.device), torch.is_inference_mode_enabled())
+    entry: tuple[Any, set[int], Tensor] | None = _DERIVED.get(mask)
+    if entry is None or entry[0] != key or id(layer) in entry[1]:
+        entry = _DERIVED[mask] = (key, set(), derive())
+    entry[1].add(id(layer))
+    return entry[2]

@@ -19,7 +19,7 @@ from kernel_loader._patching.replacements import (
     replacement_for,
 )
 from kernel_loader._stored import stored
-from kernel_loader.integrations.transformers.attention.function import register
+from kernel_loader.integrations.transformers.parts import register
 
 _BOUND_FORWARDS = ("forward", "_old_forward")  # where accelerate and `kernels` keep the method
 # What parametrizations and FSDP put in the subclasses that they make, besides properties.

@@ -12,11 +12,11 @@ from kernel_loader._patching.patch import module_of
 from kernel_loader._patching.products import MARK, stock_class
 from kernel_loader._patching.quantizing.layers import NOT_QUANTIZED
 from kernel_loader._patching.replacements import causal_lm_loss, replacement_for
-from kernel_loader.integrations.transformers.attention.code import layer_calls_interface
-from kernel_loader.integrations.transformers.attention.coverage import refusal
-from kernel_loader.integrations.transformers.attention.families import NAME
-from kernel_loader.integrations.transformers.experts.switch import experts_status
-from kernel_loader.integrations.transformers.loss.fuse import loss_status
+from kernel_loader.integrations.transformers.parts import (
+    attention_status,
+    experts_status,
+    loss_status,
+)
 from kernel_loader.nn import QuantizedLinear
 from kernel_loader.nn._blocks import BlockLayer
 from kernel_loader.nn._fit import is_plain
@@ -51,7 +51,7 @@ def _status(layer: Module) -> str | None:
         return f"quantized_linear, in {layer.format}"
     if isinstance(layer, BlockLayer):
         return f"rows of blocks in {layer.format}"
-    parts = [experts_status(layer) or _own_ops(layer), _attention(layer)]
+    parts = [experts_status(layer) or _own_ops(layer), attention_status(layer)]
     if reason := vars(layer).get(NOT_QUANTIZED):
         parts.append(f"not quantized: {reason}")
     if not any(parts) and (layer._parameters or not layer._modules):
@@ -83,14 +83,3 @@ def _own_ops(layer: Module) -> str | None:
     if any(weight.dtype is torch.float64 for weight in weights):
         return f"{replacement.ops}, by the reference in float64"
     return replacement.ops
-
-
-def _attention(layer: Module) -> str | None:
-    if not layer_calls_interface(layer):
-        return None
-    config = getattr(layer, "config", None)
-    name = getattr(config, "_attn_implementation", None)
-    if name == NAME:
-        return "flash_attention"
-    reason = config is not None and refusal(config)
-    return f'attention left alone, on "{name}"' + (f": the models {reason}" if reason else "")

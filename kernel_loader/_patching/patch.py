@@ -11,13 +11,15 @@ from kernel_loader._patching.classes import (
     unpatch_layer,
 )
 from kernel_loader._patching.replacements import causal_lm_loss
-from kernel_loader.integrations.transformers.attention.function import register
-from kernel_loader.integrations.transformers.attention.switch import (
+from kernel_loader.integrations.transformers.parts import (
+    fuse_loss,
+    register,
     restore_attention,
+    restore_experts,
     switch_attention,
+    switch_experts,
+    unfuse_loss,
 )
-from kernel_loader.integrations.transformers.experts.switch import restore_experts, switch_experts
-from kernel_loader.integrations.transformers.loss.fuse import fuse_loss, unfuse_loss
 
 Model = TypeVar("Model")
 

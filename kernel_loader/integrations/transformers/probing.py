@@ -4,8 +4,10 @@ Each part of the integration is imported at its first use, so that import is its
 """
 
 import contextlib
+import inspect
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import transformers
 from packaging.version import Version
@@ -39,6 +41,12 @@ def require(*names: str) -> None:
             pkgutil.resolve_name(name)
         except AttributeError:
             raise ImportError(f"there is no {name.replace(':', '.')}") from None
+
+
+def argument(function: Callable[..., Any], name: str, /, *args: Any, **keywords: Any) -> Any:
+    """What a call gives a parameter, wherever this release has put it. None if it gives nothing."""
+    by_place = dict(zip(inspect.signature(function).parameters, args, strict=False))
+    return keywords.get(name, by_place.get(name))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from transformers.integrations import moe  # noqa: E402
 from kernel_loader import record_calls  # noqa: E402
 from kernel_loader._dispatch import ops  # noqa: E402
 from kernel_loader.integrations.transformers import patch  # noqa: E402
-from kernel_loader.integrations.transformers.experts.switch import (  # noqa: E402
+from kernel_loader.integrations.transformers.parts import (  # noqa: E402
     experts_status,
     restore_experts,
     switch_experts,

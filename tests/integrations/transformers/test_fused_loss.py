@@ -6,6 +6,7 @@ import io
 import subprocess
 import sys
 import threading
+import types
 import warnings
 
 import pytest
@@ -21,12 +22,12 @@ from kernel_loader.extensions.ops.losses import formulas
 transformers = pytest.importorskip("transformers")
 
 from kernel_loader.integrations.transformers import patch  # noqa: E402
-from kernel_loader.integrations.transformers.loss.fuse import (  # noqa: E402
+from kernel_loader.integrations.transformers.loss.head import deferring  # noqa: E402
+from kernel_loader.integrations.transformers.parts import (  # noqa: E402
     fuse_loss,
     loss_status,
     unfuse_loss,
 )
-from kernel_loader.integrations.transformers.loss.head import deferring  # noqa: E402
 from tests.support.architectures import VOCABULARY, tiny  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:kernel-loader. the loss of")
@@ -438,3 +439,41 @@ def test_trainer_accumulates_gradients_as_stock(bf16, tmp_path):
     assert calls.counts["linear_cross_entropy_cpu"] == 4
     assert got == pytest.approx(want, rel=tolerance)
     assert (change - want_change).norm() <= tolerance * want_change.norm()
+
+
+def test_a_loss_method_of_trl_gets_the_logits(registry, monkeypatch):
+    def compute_loss(model):
+        return model(IDS, labels=LABELS)
+
+    monkeypatch.setitem(sys.modules, "trl", types.ModuleType("trl"))
+    scope = {"__name__": "trl.trainer.sft_trainer", "IDS": IDS, "LABELS": LABELS}
+    stock, ours = pair()
+    with pytest.warns(UserWarning, match="trl's trainer reads the logits"):
+        output = types.FunctionType(compute_loss.__code__, scope)(ours)
+    assert_close(output.logits, compute_loss(stock).logits)
+    assert compute_loss(ours).logits is None
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:kernel-loader. the loss of")
+@pytest.mark.parametrize("loss_type", ["nll", "chunked_nll"])
+def test_trls_sft_trainer_trains_as_stock(loss_type, tmp_path):
+    trl = pytest.importorskip("trl")
+    import datasets
+    import pyarrow
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<end>": 2}, "<pad>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="<end>"
+    )
+    rows = datasets.Dataset(pyarrow.table({"input_ids": IDS.tolist()}), fingerprint="rows")
+    settings = dict(max_steps=2, use_cpu=True, bf16=False, report_to="none", save_strategy="no")
+
+    def trained(model):
+        arguments = trl.SFTConfig(tmp_path, loss_type=loss_type, **settings)
+        trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+        return trainer.train().training_loss, trainer.state.log_history[-1]["entropy"]
+
+    want, got = map(trained, pair())
+    assert got == pytest.approx(want, rel=1e-4)

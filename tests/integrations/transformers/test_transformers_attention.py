@@ -169,7 +169,7 @@ def test_a_model_that_has_no_sdpa_gets_eager_masks(served):
     lm.assert_matches_eager(model, lm.training_step, served)
 
 
-def test_asking_for_weights_warns(registry):
+def test_a_layer_that_has_no_eager_attention_warns_when_asked_for_weights(registry):
     q = torch.randn(1, 2, 3, 8)
     with pytest.warns(UserWarning, match="output_attentions"):
         assert attention(torch.nn.Identity(), q, q, q, None, output_attentions=True)[1] is None

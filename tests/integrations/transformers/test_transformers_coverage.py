@@ -1,34 +1,20 @@
 """A model that does not get our attention stays right, and its user is told once."""
 
-import contextlib
-import importlib
 import pickle
-import warnings
 
 import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
 
-import kernel_loader.integrations.transformers as integration  # noqa: E402
 from kernel_loader.integrations.transformers import patch, register, unpatch  # noqa: E402
 from tests.support import architectures  # noqa: E402
 from tests.support import language_models as lm  # noqa: E402
 from tests.support.dropins import OURS, assert_near  # noqa: E402
+from tests.support.new_transformers import told  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("registry")
 SPARSE = dict(layer_types=["indexed_attention"] * 2, index_block_size=2, index_topk_blocks=2)
-
-
-@contextlib.contextmanager
-def told(*phrases):
-    """Exactly one warning of ours for each phrase."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    messages = [str(one.message) for one in caught if "kernel-loader" in str(one.message)]
-    assert len(messages) == len(phrases), messages
-    assert all(phrase in text for phrase, text in zip(phrases, messages, strict=True)), messages
 
 
 @pytest.mark.parametrize("by_patch", [False, True])
@@ -97,15 +83,3 @@ def test_a_model_that_wants_its_weights_keeps_them_and_saves(switch, tmp_path):
     assert_near(torch.stack(got), torch.stack(want), 1e-4)
     model.save_pretrained(tmp_path)
     assert unpatch(model).config._attn_implementation == "eager"
-
-
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
-def test_asking_a_patched_model_for_weights_warns(model_type):
-    with told("returns no weights"):
-        patch(architectures.tiny(model_type))(**lm.batch(), output_attentions=True)
-
-
-def test_an_old_transformers_is_refused(monkeypatch):
-    monkeypatch.setattr("transformers.__version__", "5.0.0")
-    with pytest.raises(ImportError, match=r"needs transformers 5\.27 or later, but 5\.0\.0"):
-        importlib.reload(integration)

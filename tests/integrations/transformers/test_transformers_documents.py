@@ -1,6 +1,7 @@
 """Flattened batches: each document gives what it gives alone."""
 
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -80,11 +81,11 @@ def test_documents_stay_apart_beside(case):
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_a_flattened_batch_compiles_whole():
-    model, texts = lm.tiny("llama", num_hidden_layers=1), documents()
+@pytest.mark.parametrize("model_type", ["llama", "stablelm"])
+def test_a_flattened_batch_compiles_whole(model_type):
+    model, texts = architectures.tiny(model_type, num_hidden_layers=1), documents()
     want = alone(model, texts)
-    model.set_attn_implementation("kernel_loader")
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    compiled = torch.compile(patch(model), fullgraph=True, backend="eager")
     assert_near(compiled(**flattened(texts, return_flash_attn_kwargs=True)).logits, want, 1e-4)
 
 
@@ -97,10 +98,41 @@ def test_documents_stay_apart_when_only_the_last_queries_are_kept(use_cache):
     assert_near(got, want[:, -10:], 1e-4)
 
 
-@pytest.mark.parametrize(("model_type", "by_lengths"), [("llama", False), ("stablelm", True)])
-def test_documents_that_mix_as_under_eager_are_warned_of(registry, model_type, by_lengths):
-    model = architectures.tiny(model_type)
-    batch = flattened(documents(), return_flash_attn_kwargs=by_lengths)
+@pytest.mark.parametrize("checkpoints", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+@pytest.mark.parametrize("model_type", ["falcon", "nemotron", "stablelm"])
+def test_lengths_reach_an_attention_that_the_layers_keep_them_from(served, model_type, checkpoints):
+    model, texts = (
+        architectures.tiny(model_type, needed={"num_key_value_heads": 2}).train(),
+        documents(),
+    )
+    weight, want = model.get_input_embeddings().weight, alone(model, texts)
+    seed = torch.randn_like(want)
+    (gradient,) = torch.autograd.grad(want, weight, seed)
+    if checkpoints:
+        model.activation_checkpointing_enable(checkpoints)
+    batch = flattened(texts, return_flash_attn_kwargs=True, return_position_ids=False)
+    got = patch(model).forward(**batch).logits  # as peft calls it, past any hook
+    got.backward(seed)
+    assert_near(got, want, 1e-4)
+    assert_near(weight.grad, gradient, 1e-4)
+    assert_packed(served)
+    assert_near(alone(model, texts), want, 1e-4)  # nothing is left over for the next call
+
+
+@pytest.mark.parametrize("route", ["pickled", "loaded with the name", "asked for weights"])
+def test_dropped_lengths_keep_documents_apart_in_a_model_that_is(route):
+    model, texts = architectures.tiny("falcon"), documents()
+    want, batch = alone(model, texts), flattened(texts, return_flash_attn_kwargs=True)
+    register()
+    if route == "loaded with the name":
+        model = architectures.tiny("falcon", "kernel_loader")
+    else:
+        model = pickle.loads(pickle.dumps(patch(model)))
+    assert_near(model(**batch, output_attentions=route == "asked for weights").logits, want, 1e-4)
+
+
+def test_documents_that_mix_as_under_eager_are_warned_of(registry):
+    model, batch = architectures.tiny("llama"), flattened(documents())
     want = model(**batch).logits
     with pytest.warns(UserWarning, match="its documents attend to one another"):
         assert_near(patch(model)(**batch).logits, want, 1e-4)

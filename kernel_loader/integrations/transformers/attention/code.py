@@ -1,5 +1,6 @@
 """What a model's code does about attention. transformers declares none of this."""
 
+import dis
 import functools
 import inspect
 import sys
@@ -54,6 +55,56 @@ def picks_layers_by_name(model: type) -> bool:
                 seen.add(used)
                 waiting.append(used)
     return False
+
+
+@functools.cache
+def drops_keywords(model: type) -> bool:
+    """Whether a keyword of its call may stop short of the attention, in any model of its family."""
+    layers = [
+        kind
+        for names in _namespaces(model)
+        for kind in list(names.values())
+        if _is_layer(kind) and kind.__module__ == names["__name__"]
+    ]
+    methods = {kind: dict(_methods(kind)) for kind in layers}
+    on_the_way = {
+        kind
+        for kind in layers
+        if _calls_interface(kind) or issubclass(kind, transformers.PreTrainedModel)
+    }
+    inits = {kind: each["__init__"] for kind, each in methods.items() if "__init__" in each}
+    built = {kind: set(_names(init.__code__)) for kind, init in inits.items()}
+    while True:
+        names = {kind.__name__ for kind in on_the_way}
+        holders = {kind for kind, used in built.items() if used & names} - on_the_way
+        if not holders:
+            break
+        on_the_way |= holders
+    forwards = (methods[kind].get("forward") for kind in on_the_way)
+    return any(_keeps_keywords_back(forward.__code__) for forward in forwards if forward)
+
+
+def _keeps_keywords_back(code: CodeType) -> bool:
+    named = code.co_argcount + code.co_kwonlyargcount
+    if not code.co_flags & inspect.CO_VARKEYWORDS:
+        return True
+    if "output_attentions" in (*code.co_varnames[:named], *code.co_consts):
+        return True
+    others = code.co_varnames[named + bool(code.co_flags & inspect.CO_VARARGS)]
+    loads = (step.argval for step in dis.get_instructions(code) if "LOAD" in step.opname)
+    return not any(others in (name if isinstance(name, tuple) else (name,)) for name in loads)
+
+
+@functools.cache
+def eager_attention_of(layer: type) -> tuple[str, str] | None:
+    """The module and the name of the function that the layer calls under "eager"."""
+    for base in filter(_is_layer, layer.__mro__):
+        for _, method in _methods(base):
+            used, scope = method.__code__.co_names, method.__globals__
+            for name in used if _INTERFACE in used else ():
+                if "eager" in name and callable(scope.get(name)):
+                    return scope["__name__"], name
+    return None
 
 
 def _is_layer(kind: Any) -> bool:

@@ -10,11 +10,11 @@ from transformers import PreTrainedModel
 from kernel_loader._stored import stored
 from kernel_loader.integrations.transformers.attention.code import layer_calls_interface
 from kernel_loader.integrations.transformers.attention.families import (
-    NAME,
     OWN_ATTENTION,
     takes_sdpa_masks,
     warn_unserved,
 )
+from kernel_loader.integrations.transformers.configs import NAME
 
 
 def refusal(config: Any) -> str | None:
@@ -25,6 +25,17 @@ def refusal(config: Any) -> str | None:
     if sparse and config.model_type.startswith("minimax_m3"):
         return 'drop their mask unless the attention is named "eager" or "sdpa"'
     return None
+
+
+def attention_status(layer: Module) -> str | None:
+    """What an attention layer runs on, or why it is left alone. None for other layers."""
+    if not layer_calls_interface(layer):
+        return None
+    if _is_served(layer):
+        return "flash_attention"
+    config = getattr(layer, "config", None)
+    name, reason = getattr(config, "_attn_implementation", None), refusal(config)
+    return f'attention left alone, on "{name}"' + (f": the models {reason}" if reason else "")
 
 
 def tell_if_unserved(model: Module) -> None:

@@ -16,8 +16,8 @@ from kernel_loader.integrations.transformers.attention.code import (
     family_calls_interface,
     family_tests_for_sdpa,
 )
+from kernel_loader.integrations.transformers.configs import NAME
 
-NAME = "kernel_loader"  # transformers gives names with "flash", "sdpa" or "/" other meanings
 OWN_ATTENTION = "compute attention themselves"
 # They lack SDPA only because it has no soft cap or sinks, and are tested with its masks.
 _TESTED = ("gemma2", "gpt_oss")

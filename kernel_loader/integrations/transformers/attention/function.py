@@ -1,18 +1,13 @@
 """The attention function that transformers calls."""
 
-import functools
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from torch.compiler import is_compiling
-from transformers.utils import output_capturing
+from torch.nn.functional import pad
 
 from kernel_loader._dispatch.ops import kernel
-from kernel_loader._dispatch.warn import warn_once
-from kernel_loader.integrations.transformers.attention.code import picks_layers_by_name
-from kernel_loader.integrations.transformers.attention.coverage import refusal, tell_at_first_call
+from kernel_loader.integrations.transformers.attention.bias import for_every_layer
 from kernel_loader.integrations.transformers.attention.documents import (
     Bounds,
     bounds_of,
@@ -20,35 +15,15 @@ from kernel_loader.integrations.transformers.attention.documents import (
     kept_apart,
     warn_if_mixed,
 )
-from kernel_loader.integrations.transformers.attention.families import NAME, takes_sdpa_masks
-from kernel_loader.integrations.transformers.attention.masks import Pattern, make_mask, pattern_of
+from kernel_loader.integrations.transformers.attention.families import takes_sdpa_masks
+from kernel_loader.integrations.transformers.attention.keywords import with_dropped
+from kernel_loader.integrations.transformers.attention.masks import Pattern, pattern_of
+from kernel_loader.integrations.transformers.attention.weights import (
+    attend_eagerly,
+    has_eager_attention,
+)
 from kernel_loader.integrations.transformers.batching.attention import attend_to_requests
-from kernel_loader.integrations.transformers.batching.continuous import admit_to_continuous_batching
-from kernel_loader.integrations.transformers.batching.trial import Trial
-from kernel_loader.integrations.transformers.experts.switch import register_experts
-
-_stock_choice = transformers.PreTrainedModel.get_correct_attn_implementation
-
-
-def register() -> None:
-    """Make `attn_implementation="kernel_loader"` available to every model."""
-    transformers.AttentionInterface.register(NAME, attention)
-    transformers.AttentionMaskInterface.register(NAME, make_mask)
-    transformers.PreTrainedModel.get_correct_attn_implementation = _choose
-    admit_to_continuous_batching()
-    register_experts()  # for a patched model that is unpickled
-
-
-@functools.wraps(_stock_choice)
-def _choose(self: Any, requested_attention: str | None, is_init_check: bool = False) -> Any:
-    """The one place that sees every model which asks for our name, even one that ignores it."""
-    if requested_attention == NAME:
-        tell_at_first_call(self)
-        if getattr(self.config, "output_attentions", False):
-            requested_attention = "eager"
-        elif refusal(self.config) or (is_init_check and picks_layers_by_name(self.__class__)):
-            requested_attention = None  # the model's default
-    return _stock_choice(self, requested_attention, is_init_check)
+from kernel_loader.integrations.transformers.configs import NAME
 
 
 def attention(
@@ -65,8 +40,19 @@ def attention(
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     **others: Any,
-) -> tuple[Tensor, None]:
-    """Takes `(B, H, S, D)`, and returns `(B, S, H, D)` and no weights."""
+) -> tuple[Tensor, Tensor | None]:
+    """Takes `(B, H, S, D)`, and returns `(B, S, H, D)`, and the weights if they are asked for."""
+    others = with_dropped(others)
+    if (
+        others.get("output_attentions")
+        and "read_index" not in others
+        and has_eager_attention(module)
+    ):
+        mask = _whole_mask(module, query, key, attention_mask, is_causal, others)
+        others = dict(others, dropout=dropout, scaling=scaling, is_causal=is_causal, sinks=sinks)
+        others.update(position_bias=position_bias, softcap=softcap, s_aux=s_aux)
+        both: tuple[Tensor, Tensor] = attend_eagerly(module, query, key, value, mask, **others)
+        return both
     _check_others(module, query, sinks, others)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     (batch, queries, _, _), (kv_batch, length, _, _) = q.shape, k.shape
@@ -79,7 +65,7 @@ def attention(
 
     plain = position_bias is None and sinks is None  # a packed call takes neither
     if (reads := others.get("read_index")) is not None:  # continuous batching
-        if not isinstance(reads, Trial):
+        if not hasattr(reads, "see"):  # as the trial run's does
             scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
             return attend_to_requests(module, q[0], k[0], v[0], others, scores), None
         reads.see(module, key, value, attention_mask, plain and _is_causal(module, is_causal))
@@ -108,13 +94,42 @@ def attention(
 
     if position_bias is not None:
         mask = _with_bias(mask, position_bias[..., :keys])
-    if mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:
-        mask = mask.to(torch.promote_types(q.dtype, torch.float32))
+    if mask is not None and mask.is_floating_point():
+        if mask.dtype != q.dtype:
+            mask = mask.to(torch.promote_types(q.dtype, torch.float32))
+    elif mask is not None and plain and window is None and softcap is None and s_aux is None:
+        mask = for_every_layer(module, mask, q, keys)
     if sinks is None:
         return kernel("flash_attention")(q, k, v, attn_mask=mask, **options).contiguous(), None
     out, lse = kernel("flash_attention")(q, k, v, attn_mask=mask, return_lse=True, **options)
     share_of_keys = (lse[..., None] - sinks).sigmoid().transpose(1, 2)
     return (out * share_of_keys).to(out.dtype).contiguous(), None
+
+
+def _whole_mask(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    given: Tensor | None,
+    is_causal: bool | None,
+    others: dict[str, Any],
+) -> Tensor | None:
+    """The `given` one, with the causality and the documents that it leaves to us."""
+    q, length, causal = query.transpose(1, 2), key.shape[2], _is_causal(module, is_causal)
+    batch, queries = q.shape[:2]
+    if (bounds := bounds_of(module, others, batch)) is not None:
+        if given is not None:
+            check_chunks(module, given, bounds)
+        whole = Pattern(length, given is None and causal and queries > 1, None, given)
+        keys, _, _, mask, _ = kept_apart(whole, given, bounds, q, may_pack=False)
+        assert mask is not None
+        if mask.is_floating_point():
+            lowest = torch.finfo(mask.dtype).min
+            return pad(mask.clamp(min=lowest), (0, length - keys), value=lowest)
+        return pad(mask, (0, length - keys))
+    if given is None and causal and queries > 1:
+        return torch.ones(1, 1, queries, length, dtype=torch.bool, device=q.device).tril()
+    return given
 
 
 def _implied(
@@ -154,12 +169,3 @@ def _check_others(module: Any, query: Tensor, sinks: Tensor | None, others: dict
             f'{type(module).__name__} passes {name}, which attn_implementation="{NAME}" '
             'cannot honour; use "eager"'
         )
-    if not is_compiling() and (others.get("output_attentions") or _weights_are_collected()):
-        message = f'attn_implementation="{NAME}" returns no weights for output_attentions=True'
-        warn_once("output_attentions", f'{message}; use "eager" to see them')
-
-
-def _weights_are_collected() -> bool:
-    """GPT-2 and others do not hand `output_attentions` down; hooks collect the weights."""
-    collector = getattr(output_capturing, "_active_collector", None)  # private, so it may go
-    return collector is not None and "attentions" in (collector.get() or ())

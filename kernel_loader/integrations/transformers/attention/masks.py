@@ -1,5 +1,6 @@
 """The mask function: transformers' own dense mask, and a cheaper way to say the same."""
 
+import contextlib
 import inspect
 import itertools
 import math
@@ -20,7 +21,20 @@ from kernel_loader.integrations.transformers.attention.families import (
     needs_causal_masks,
     takes_sdpa_masks,
 )
+from kernel_loader.integrations.transformers.probing import require
 
+_BUILDERS = (
+    "and_masks bidirectional_mask_function causal_mask_function eager_mask sdpa_mask "
+    "packed_sequence_mask_function remap_positions_for_packed_sequence "
+    "sliding_window_causal_mask_function"
+)
+require(*(f"transformers.masking_utils:{name}" for name in _BUILDERS.split()))
+
+_SIZES = {"batch_size", "q_length", "kv_length"}
+_UNDERSTOOD = _SIZES | {
+    *("q_offset", "kv_offset", "mask_function", "attention_mask", "local_size", "use_vmap"),
+    *("allow_is_causal_skip", "allow_is_bidirectional_skip", "config", "device", "dtype"),
+}
 _BAND_ROWS = 256  # of a sliding window's mask, made at a time
 
 
@@ -41,21 +55,24 @@ class Pattern(NamedTuple):
     documents: Documents | None = None
 
 
-def make_mask(**given: Any) -> Tensor | None:
+def make_mask(*unknown: Any, **given: Any) -> Tensor | None:
     """Models slice, extend and feed back what this returns, so it has to be a real tensor."""
-    build = masking_utils.sdpa_mask
+    build, has_sizes = masking_utils.sdpa_mask, all(name in given for name in _SIZES)
     if not takes_sdpa_masks(type(given.get("config"))):
         build, given = masking_utils.eager_mask, {**given, "allow_is_bidirectional_skip": False}
-    elif not _may_imply_causality(given.get("config"), given["q_length"], given["kv_length"]):
+    elif not (has_sizes and _may_imply_causality(**given)):
         given["allow_is_causal_skip"] = False
     mask: Tensor | None
-    if _is_opaque(given.get("attention_mask"), given.get("device", "cpu")):
-        mask = build(**given)
+    # An argument that a new release has added may change the mask, so no pattern can stand for it.
+    is_understood = has_sizes and not unknown and all(name in _UNDERSTOOD for name in given)
+    if not is_understood or _is_opaque(given.get("attention_mask"), given.get("device", "cpu")):
+        with contextlib.nullcontext() if is_traced() else torch.inference_mode(False):
+            mask = build(*unknown, **given)
         return mask
     if isinstance(given.get("q_offset"), Tensor) and build is masking_utils.sdpa_mask:
         given["q_offset"] = _read_if_stock_would(**given)
-    pattern = _pattern(**given)
     with torch.inference_mode(False):
+        pattern = _pattern(**given)
         long = build is masking_utils.sdpa_mask and given["q_length"] > _BAND_ROWS
         if long and pattern and pattern.documents:
             mask = _blocks(pattern, given)
@@ -102,11 +119,11 @@ def _read_if_stock_would(
     return int(q_offset) if is_read else q_offset
 
 
-def _may_imply_causality(config: Any, queries: int, keys: int) -> bool:
+def _may_imply_causality(*, q_length: int, kv_length: int, config: Any = None, **_: Any) -> bool:
     """Not where the layers may call themselves bidirectional: eager goes by the mask alone."""
     bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    encoder = getattr(config, "is_decoder", None) is False and queries < keys  # with a static cache
-    return queries == 1 or not (bidirectional or encoder or needs_causal_masks(type(config)))
+    encoder = getattr(config, "is_decoder", None) is False and q_length < kv_length  # static cache
+    return q_length == 1 or not (bidirectional or encoder or needs_causal_masks(type(config)))
 
 
 def _layout(mask: Tensor) -> tuple[Any, ...]:

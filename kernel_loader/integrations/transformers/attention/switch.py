@@ -1,19 +1,36 @@
 """Switching a loaded model to our attention, and back."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch.nn import Module
 from transformers import PreTrainedModel
 
 from kernel_loader.integrations.transformers.attention.coverage import refusal, tell_if_unserved
-from kernel_loader.integrations.transformers.attention.families import NAME
+from kernel_loader.integrations.transformers.configs import (
+    ATTENTION,
+    NAME,
+    outermost_models,
+    own_configs,
+    with_parts,
+    withdraw_choice,
+)
+from kernel_loader.integrations.transformers.model_class import (
+    needs_to_hand_down,
+    unwrap_class_if_idle,
+    wrap_class,
+)
 
-_FORMER_ATTENTION = "_kernel_loader_former_attention"  # pickles hold this name
+UNSERVED = "models keep transformers' own attention"
+_FORMER_ATTENTION = "_kernel_loader_former_attention"  # pickles of 0.1.0 hold it
 
 
 def switch_attention(model: Module) -> None:
-    _switch(model)
+    for outermost in outermost_models(model):
+        own_configs(outermost)
+        _switch(outermost)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and needs_to_hand_down(part):
+            wrap_class(part)
     tell_if_unserved(model)
 
 
@@ -26,12 +43,9 @@ def _switch(module: Any) -> None:
         for child in module.children() if models else ():
             _switch(child)
         return
-    configs = {id(config): config for model in models for config in _configs(model.config)}
-    former = [(c, c._attn_implementation) for c in configs.values()]
-    former = [(config, name) for config, name in former if name != NAME]
-    if former:
+    configs = (config for model in models for config in with_parts(model.config))
+    if any(config._attn_implementation != NAME for config in configs):
         module.set_attn_implementation(NAME)
-        vars(module)[_FORMER_ATTENTION] = former + vars(module).get(_FORMER_ATTENTION, [])
 
 
 def _takes_any_attention(model: Any) -> bool:
@@ -40,15 +54,11 @@ def _takes_any_attention(model: Any) -> bool:
     return bool(declared and model._can_set_attn_implementation() and not refusal(model.config))
 
 
-def _configs(config: Any) -> Iterator[Any]:
-    yield config
-    for name in config.sub_configs:
-        if (child := getattr(config, name, None)) is not None:
-            yield from _configs(child)
-
-
 def restore_attention(model: Module) -> None:
     for module in model.modules():
         for config, former in vars(module).pop(_FORMER_ATTENTION, ()):
-            if config._attn_implementation == NAME:
-                config._attn_implementation_internal = former  # the setter would recurse
+            if getattr(config, ATTENTION) == NAME:
+                setattr(config, ATTENTION, former)
+    withdraw_choice(model, ATTENTION)
+    for module in model.modules():
+        unwrap_class_if_idle(module)

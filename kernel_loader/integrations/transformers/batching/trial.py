@@ -31,7 +31,7 @@ class Trial(HookedDummyCache):  # type: ignore[misc]
         self.calls: dict[int, int] = {}  # of the attention, by layer
         self._last: tuple[Any, Any, Any] = (None, None, None)
 
-    def update(self, key: Tensor, value: Tensor, layer_idx: int, kwargs: Any) -> Any:
+    def update(self, key: Tensor, value: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         self.calls[layer_idx] = 0
         self._last = (layer_idx, key, value)
         return key, value

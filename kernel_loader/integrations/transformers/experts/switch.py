@@ -14,7 +14,13 @@ from kernel_loader.extensions.core.torch_private import (
     dispatch_modes,
     functorch_active,
 )
-from kernel_loader.integrations.transformers.attention.families import NAME
+from kernel_loader.integrations.transformers.configs import (
+    EXPERTS,
+    NAME,
+    outermost_models,
+    own_configs,
+    require_field,
+)
 from kernel_loader.integrations.transformers.experts.forward import (
     Projection,
     fused_gate,
@@ -22,8 +28,17 @@ from kernel_loader.integrations.transformers.experts.forward import (
     run_experts,
     run_grouped,
 )
+from kernel_loader.integrations.transformers.probing import require
 from kernel_loader.nn._fit import NARROW_DTYPES, is_plain, is_plain_beside
 
+_INTERNALS = (
+    "ALL_EXPERTS_FUNCTIONS ExpertsInterface _default_apply_gate _grouped_linear "
+    "get_best_experts_implementation"
+)
+require(*(f"transformers.integrations.moe:{name}" for name in _INTERNALS.split()))
+require_field(EXPERTS)
+
+_FLAGS = ("_is_expert_parallel", "has_bias", "has_gate", "has_post_expert_norm", "is_transposed")
 _FORMER_EXPERTS = "_kernel_loader_former_experts"  # pickles hold this name
 _IN_PLAIN_TORCH = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _GPUS = ("cuda",)
@@ -37,28 +52,35 @@ def switch_experts(model: Module) -> None:
     """Layers that share a config switch together, so one that cannot holds back the rest."""
     register_experts()
     layers: list[Any] = [layer for layer in model.modules() if _is_experts(layer)]
+    if missing := [flag for layer in layers for flag in _FLAGS if not hasattr(layer, flag)]:
+        raise ImportError(f"a layer of experts has no {missing[0]}")
+    models = list(outermost_models(model))
+    inside = {module for each in models for module in each.modules()}
+    for owner in (*models, *(layer for layer in layers if layer not in inside)):
+        own_configs(owner)
     held_back = {id(layer.config) for layer in layers if _why_not_switched(layer)}
     formers = [(layer, layer.config._experts_implementation) for layer in layers]
     for layer, former in formers:
         if former != NAME and id(layer.config) not in held_back:
             vars(layer)[_FORMER_EXPERTS] = former
-            layer.config._experts_implementation_internal = NAME  # the setter would recurse
+            setattr(layer.config, EXPERTS, NAME)
 
 
-def restore_experts(model: Module) -> None:
+def forget_former_experts(model: Module) -> None:
     for layer in model.modules():
         if _FORMER_EXPERTS in vars(layer):
             config: Any = layer.config
             former = vars(layer).pop(_FORMER_EXPERTS)
-            if config._experts_implementation == NAME:
-                config._experts_implementation_internal = former
+            if config._experts_implementation == NAME:  # in a pickle of 0.1.0
+                setattr(config, EXPERTS, former)
 
 
 def experts_status(module: Module) -> str | None:
-    """The ops that a layer of experts runs on, or why it is left alone. None for other layers."""
     layer: Any = module
     if not _is_experts(layer):
         return None
+    if not all(hasattr(layer, flag) for flag in _FLAGS):
+        return "left alone: it does not fit this release of transformers"
     reason = _why_not_switched(layer) or _why_not_served(layer)
     reason = reason or _why_not_multiplied(*projections(layer))
     if not reason and (name := layer.config._experts_implementation) != NAME:
@@ -96,7 +118,7 @@ def _run(layer: Any, up: Projection, down: Projection, x: Any, ids: Any, weights
 
 
 def _is_experts(layer: Any) -> bool:
-    return "_is_expert_parallel" in vars(layer) and _dispatcher(type(layer)) is not None
+    return "config" in vars(layer) and _dispatcher(type(layer)) is not None
 
 
 def _why_not_switched(layer: Any) -> str | None:

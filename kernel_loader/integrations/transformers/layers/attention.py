@@ -20,7 +20,7 @@ from kernel_loader._patching.formulas import (
     turns_halves,
 )
 from kernel_loader._patching.products import called, is_plain_inference, project
-from kernel_loader.integrations.transformers.attention.families import NAME
+from kernel_loader.integrations.transformers.configs import NAME
 from kernel_loader.integrations.transformers.layers.rotary import ROTARY, rotary
 
 Forward = Callable[..., Any]
@@ -111,7 +111,7 @@ def _with_projections(layer: Any, x: Any, inputs: tuple[str, ...], outputs: list
     state = layer.__dict__
     children = state["_modules"]
     # Another attention function might keep something in the layer.
-    if getattr(state.get("config"), "__dict__", {}).get("_attn_implementation_internal") != NAME:
+    if getattr(state.get("config"), "_attn_implementation_internal", None) != NAME:
         return layer
     layers = [children.get(name) for name in inputs]
     if (results := project(x, layers)) is None:

@@ -1,14 +1,12 @@
 """`fused_loss=True`: a training call takes its loss without ever holding the logits.
 
 The model's own `forward` runs, but its head returns a stand-in, so nothing is guessed from the
-config. The model's class is swapped for a subclass, because peft calls `forward` past any hook.
+config.
 """
 
-import functools
-import inspect
+import sys
 from collections import OrderedDict
-from collections.abc import Iterator
-from types import MethodType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,9 +17,9 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import ModelOutput
 
 from kernel_loader._dispatch.warn import warn_once
-from kernel_loader._stored import stored
 from kernel_loader.extensions.core.modes import is_traced, watcher
 from kernel_loader.extensions.core.torch_private import constant_result, functorch_active
+from kernel_loader.integrations.transformers.configs import outermost_models
 from kernel_loader.integrations.transformers.loss.head import (
     UnfusableError,
     deferring,
@@ -29,39 +27,30 @@ from kernel_loader.integrations.transformers.loss.head import (
     output_layers,
 )
 from kernel_loader.integrations.transformers.loss.logits import Deferral, LazyLogits
+from kernel_loader.integrations.transformers.model_class import FUSED_LOSS, stock_class, wrap_class
+from kernel_loader.integrations.transformers.probing import require
 
-# On each model that is to be fused: why its last training call was not, or "". Pickles hold it.
-_MARK = "_kernel_loader_fused_loss"
-_BOUND_FORWARDS = ("forward", "_old_forward")  # where accelerate and `kernels` keep the method
+require("transformers:PreTrainedModel.loss_function")
 
 
 def fuse_loss(model: Module) -> None:
-    for module in list(_outermost_models(model)) or [model]:
-        stock: Any = type(module)
+    for module in list(outermost_models(model)) or [model]:
+        if FUSED_LOSS in vars(module):
+            continue
         obstacle = ""
         if not isinstance(module, PreTrainedModel):
             obstacle = "it is not a transformers model"
-        elif not hasattr(stock, "_unfused_class"):
-            is_reached = _swap_class(module, _fused_class(stock))
-            obstacle = "" if is_reached else "its `forward` was replaced before `patch`"
-        vars(module).setdefault(_MARK, obstacle)
+        elif not wrap_class(module):
+            obstacle = "its `forward` was replaced before `patch`"
+        vars(module)[FUSED_LOSS] = obstacle
         if obstacle:
-            _warn(stock.__name__, obstacle)
-
-
-def unfuse_loss(model: Module) -> None:
-    for module in model.modules():
-        vars(module).pop(
-            _MARK, None
-        )  # a wrapper that keeps our `forward` now reaches the stock one
-        if stock := vars(type(module)).get("_unfused_class"):
-            _swap_class(module, stock)
+            _warn(type(module).__name__, obstacle)
 
 
 def loss_status(model: Module) -> str | None:
-    asked = [module for module in model.modules() if _MARK in vars(module)]
+    asked = [module for module in model.modules() if FUSED_LOSS in vars(module)]
     for module in asked:
-        obstacle = vars(module)[_MARK]
+        obstacle = vars(module)[FUSED_LOSS]
         if isinstance(module, PreTrainedModel):
             try:
                 _layers_to_defer(module)
@@ -72,59 +61,30 @@ def loss_status(model: Module) -> str | None:
     return "fused with the head" if asked else None
 
 
-@stored
-def new_fused_model(stock: Any) -> Module:
-    model: Module = object.__new__(_fused_class(stock))
-    return model
-
-
-def _outermost_models(module: Module) -> Iterator[Module]:
-    if isinstance(module, PreTrainedModel):
-        yield module
+def forward_with_labels(model: Any, stock: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    if not torch.is_grad_enabled():
+        return stock.forward(model, *args, **keywords)
+    if is_compiling() or is_traced() or functorch_active() or watcher():
+        obstacle = "the call is compiled, traced or transformed"
+    elif _is_called_by_trl():
+        obstacle = vars(model)[FUSED_LOSS] = "trl's trainer reads the logits"
     else:
-        for child in module.children():
-            yield from _outermost_models(child)
+        return _train(model, stock, args, keywords)
+    _warn(stock.__name__, obstacle)
+    return stock.forward(model, *args, **keywords)
 
 
-def _swap_class(model: Module, new: Any) -> bool:
-    """Returns whether calls reach the new class's `forward`."""
-    state, old = vars(model), MethodType(type(model).forward, model)
-    model.__class__ = new
-    bound = {
-        name: MethodType(new.forward, model) for name in _BOUND_FORWARDS if state.get(name) == old
-    }
-    state.update(bound)
-    return bool(bound) or "forward" not in state
-
-
-@functools.cache
-def _fused_class(stock: Any) -> Any:
-    """It keeps the name and module, by which transformers looks a model's class up."""
-    signature = inspect.signature(stock.forward)
-    by_place = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    place = by_place.index("labels") - 1 if "labels" in by_place else None
-
-    @functools.wraps(stock.forward)
-    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
-        labels = args[place] if place is not None and place < len(args) else keywords.get("labels")
-        if labels is None or not torch.is_grad_enabled() or not hasattr(self, _MARK):
-            return stock.forward(self, *args, **keywords)
-        if is_compiling() or is_traced() or functorch_active() or watcher():
-            _warn(stock.__name__, "the call is compiled, traced or transformed")
-            return stock.forward(self, *args, **keywords)
-        return _train(self, stock, args, keywords)
-
-    del forward.__wrapped__  # or accelerate would strip ours along with its own wrapper
-    forward.__signature__ = signature  # type: ignore[attr-defined]
-    members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members.update(forward=forward, _unfused_class=stock, __reduce_ex__=_reduce)
-    return type(stock)(stock.__name__, (stock,), members)
-
-
-def _reduce(model: Any, protocol: int) -> Any:
-    if "_unfused_class" not in vars(type(model)):  # a wrapper's subclass, which must not be lost
-        return model._unfused_class.__reduce_ex__(model, protocol)
-    return new_fused_model, (model._unfused_class,), model.__getstate__()
+def _is_called_by_trl() -> bool:
+    """Nothing in the call says that the logits will be read, or that they will not."""
+    frame: FrameType | None = sys._getframe(1) if "trl" in sys.modules else None
+    while frame is not None:
+        if (
+            frame.f_globals.get("__name__", "").startswith("trl.")
+            and "loss" in frame.f_code.co_name
+        ):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _train(model: Any, stock: Any, args: Any, keywords: dict[str, Any]) -> Any:
@@ -140,7 +100,7 @@ def _train(model: Any, stock: Any, args: Any, keywords: dict[str, Any]) -> Any:
         return output  # nothing is being trained
     if not (deferral.is_fused or deferral.obstacle):
         deferral.obstacle = "the model does not take its loss from its head"
-    vars(model)[_MARK] = deferral.obstacle or ""
+    vars(model)[FUSED_LOSS] = deferral.obstacle or ""
     if deferral.obstacle:
         _warn(stock.__name__, deferral.obstacle)
     return output
@@ -148,7 +108,7 @@ def _train(model: Any, stock: Any, args: Any, keywords: dict[str, Any]) -> Any:
 
 def _layers_to_defer(model: Any) -> list[Module]:
     """Only known code may meet a stand-in: an autograd function would take it for a constant."""
-    if not is_code_of("transformers", getattr(model, "_unfused_class", type(model)).forward):
+    if not is_code_of("transformers", stock_class(model).forward):
         raise UnfusableError("its `forward` is not one of transformers' own")
     layers = output_layers(model)
     for module in model.modules():

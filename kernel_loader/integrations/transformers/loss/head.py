@@ -15,6 +15,7 @@ from kernel_loader.extensions.core.autocast import autocast_dtype
 from kernel_loader.integrations.transformers.loss.formula import Formula, Product
 from kernel_loader.integrations.transformers.loss.logits import Deferral
 from kernel_loader.integrations.transformers.loss.steps import Logits
+from kernel_loader.integrations.transformers.model_class import stock_class
 from kernel_loader.nn._fit import NARROW_DTYPES, fits_linear, is_plain
 
 _LINEARS = (torch.nn.Linear, nn.Linear, nn.QuantizedLinear)
@@ -40,7 +41,7 @@ def output_layers(model: Any) -> list[Module]:
     for name in path.split(".")[:-1]:  # the logits pass through these too
         holder = holder.get_submodule(name)
         _refuse_if_watched(holder)
-        if not is_code_of("transformers", type(holder).forward):
+        if not is_code_of("transformers", stock_class(holder).forward):
             raise UnfusableError(f"the head is inside a {type(holder).__name__}")
     layers = list(_linears_in(head))
     classes = max((layer.out_features for layer in layers), default=0)

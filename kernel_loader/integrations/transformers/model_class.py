@@ -1,0 +1,124 @@
+"""A subclass that stands in for a model's class, where we have to see each call as it comes in.
+
+A hook would not do, since peft calls `forward` past it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch.nn import Module
+
+from kernel_loader._stored import stored
+from kernel_loader.integrations.transformers.attention.code import drops_keywords
+from kernel_loader.integrations.transformers.attention.keywords import KEYWORDS, handing_down
+from kernel_loader.integrations.transformers.configs import ATTENTION, NAME, with_parts
+
+# On each model that is to be fused: why its last training call was not, or "". Pickles hold it.
+FUSED_LOSS = "_kernel_loader_fused_loss"
+_BOUND_FORWARDS = ("forward", "_old_forward")  # where accelerate and `kernels` keep the method
+
+
+def stock_class(model: Module) -> Any:
+    return getattr(type(model), "_stock_model_class", type(model))
+
+
+def wrap_class(model: Module) -> bool:
+    """Returns whether calls reach our `forward`."""
+    if hasattr(type(model), "_stock_model_class"):
+        return vars(model).get("forward") is None or _holds(model, type(model))
+    return _swap_class(model, _wrapped_class(type(model)))
+
+
+def unwrap_class_if_idle(model: Any) -> None:
+    stock = vars(type(model)).get("_stock_model_class")
+    if stock and FUSED_LOSS not in vars(model) and not needs_to_hand_down(model):
+        _swap_class(model, stock)
+
+
+def needs_to_hand_down(model: Module) -> bool:
+    configs = (vars(module).get("config") for module in model.modules())
+    is_ours = any(getattr(config, ATTENTION, None) == NAME for config in configs)
+    return is_ours and drops_keywords(stock_class(model))
+
+
+@stored
+def new_wrapped_model(stock: Any) -> Module:
+    model: Module = object.__new__(_wrapped_class(stock))
+    return model
+
+
+def _holds(model: Module, kind: Any) -> list[str]:
+    """The attributes in which the instance keeps this class's `forward`."""
+    method = MethodType(kind.forward, model)
+    return [name for name in _BOUND_FORWARDS if vars(model).get(name) == method]
+
+
+def _swap_class(model: Module, new: Any) -> bool:
+    held = _holds(model, type(model))
+    model.__class__ = new
+    vars(model).update(dict.fromkeys(held, MethodType(new.forward, model)))
+    return bool(held) or "forward" not in vars(model)
+
+
+@functools.cache
+def _wrapped_class(stock: Any) -> Any:
+    """It keeps the name and module, by which transformers looks a model's class up."""
+    members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members.update(forward=_forward(stock), _stock_model_class=stock, __reduce_ex__=_reduce)
+    generate = inspect.unwrap(getattr(stock, "generate", object))
+    if "_attn_implementation" in getattr(getattr(generate, "__code__", None), "co_names", ()):
+        members["generate"] = _generate(stock)
+    return type(stock)(stock.__name__, (stock,), members)
+
+
+def _forward(stock: Any) -> Callable[..., Any]:
+    signature = inspect.signature(stock.forward)
+    by_place = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    by_place, hands_down = by_place[1:], drops_keywords(stock)
+
+    def run(self: Any, labels: Any, args: Any, keywords: dict[str, Any]) -> Any:
+        if labels is None or FUSED_LOSS not in self.__dict__:
+            return stock.forward(self, *args, **keywords)
+        from kernel_loader.integrations.transformers.loss.fuse import forward_with_labels
+
+        return forward_with_labels(self, stock, args, keywords)
+
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
+        given = {**dict(zip(by_place, args, strict=False)), **keywords}
+        asked = {name: given[name] for name in KEYWORDS if given.get(name) is not None}
+        if asked.get("output_attentions") is False:
+            del asked["output_attentions"]
+        if not (hands_down and asked):
+            return run(self, given.get("labels"), args, keywords)
+        with handing_down(asked):
+            return run(self, given.get("labels"), args, keywords)
+
+    del forward.__wrapped__  # or accelerate would strip ours along with its own wrapper
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    return forward
+
+
+def _generate(stock: Any) -> Callable[..., Any]:
+    """Whisper's switches to eager attention for its timestamps, and never switches back."""
+
+    @functools.wraps(stock.generate)
+    def generate(self: Any, *args: Any, **keywords: Any) -> Any:
+        ours = [each for each in with_parts(self.config) if getattr(each, ATTENTION) == NAME]
+        try:
+            return stock.generate(self, *args, **keywords)
+        finally:
+            for config in ours:
+                setattr(config, ATTENTION, NAME)
+
+    return generate
+
+
+def _reduce(model: Any, protocol: int) -> Any:
+    stock = stock_class(model)
+    if "_stock_model_class" not in vars(type(model)):  # a wrapper's subclass, which must be kept
+        return stock.__reduce_ex__(model, protocol)
+    return new_wrapped_model, (stock,), model.__getstate__()
