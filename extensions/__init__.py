@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _FAMILIES = (
     "attention",
     "experts",
+    "fused",
     "gated",
     "linear",
     "losses",

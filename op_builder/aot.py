@@ -16,7 +16,7 @@ from kernel_loader.op_builder.toolchain import max_jobs, toolchain_for
 
 def prebuild(targets: Sequence[tuple[BuildSpec, str]]) -> None:
     """Build each description into its `_prebuilt` folder. Stops at the first failure."""
-    jobs = max_jobs()
+    jobs, targets = max_jobs(), [*dict.fromkeys(targets)]  # extensions may share a library
     jobs_each = max(jobs // max(len(targets), 1), 1)
     pool, stopped = ThreadPoolExecutor(jobs), threading.Event()
     try:

@@ -74,8 +74,11 @@ class Contract:
         self._for_casts = self._taken("autocast", self._choose_casts, offered)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Bound:
+        return self.checked(args, kwargs)[0]
+
+    def checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Bound, Checked]:
         checked = self.check(args, kwargs)
-        return self.bound(checked.call, checked.values)
+        return self.bound(checked.call, checked.values), checked
 
     def bound(self, call: Call, values: Mapping[str, Any]) -> Bound:
         return call, tuple([values[n] for n in self.positional]), picked(values, call.options)

@@ -1,7 +1,7 @@
 """An op that has backends but no `Op`: its arguments reach them as given."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Undeclared:
     declaration = None
     reference_cost = None
     run_sharded = None
+    before_raising = None
 
     def __init__(self, op: str) -> None:
         self.op = op
@@ -27,6 +28,9 @@ class Undeclared:
         self.signature = inspect.signature(self.bind).replace(
             return_annotation=inspect.Signature.empty
         )
+
+    def checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Bound, None]:
+        return self.bind(*args, **kwargs), None
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Bound:
         """Every tensor counts. If all backends refuse that, the first one alone does."""
@@ -40,14 +44,20 @@ class Undeclared:
         return call, args, kwargs
 
 
-def require_tangents(backend: str, arguments: Any, result: Any) -> None:
+def keeping_tangents(backend: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """torch takes a missing tangent for zero, and such an op has no reference to hand over to."""
-    outputs = [out for out in tensors_in(result) if out.is_floating_point()]
-    if outputs and _has_tangent(tensors_in(arguments)) and not _has_tangent(outputs):
-        raise RuntimeError(
-            f"{backend} does not support forward-mode AD: it dropped the tangents; "
-            "declare the op with kernel_loader.Op, whose reference then serves such calls"
-        )
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        outputs = [out for out in tensors_in(result) if out.is_floating_point()]
+        if outputs and _has_tangent(tensors_in((args, kwargs))) and not _has_tangent(outputs):
+            raise RuntimeError(
+                f"{backend} does not support forward-mode AD: it dropped the tangents; "
+                "declare the op with kernel_loader.Op, whose reference then serves such calls"
+            )
+        return result
+
+    return call
 
 
 def _has_tangent(tensors: list[Tensor]) -> bool:

@@ -96,6 +96,13 @@ class Launch(NamedTuple):
                 raise TypeError(f"{owner} has {fields[p.name]} {p.name}, which must be {needs}")
 
 
+def native_value(parameter: Parameter, value: Any) -> Any:
+    """As `bound_to` hands it to a native kernel."""
+    if parameter.kind is str:
+        return parameter.choices.index(value)
+    return math.nan if parameter.kind is float and value is None else value
+
+
 _NATIVE_TYPES: dict[Any, tuple[str, ...]] = {
     Tensor: ("Tensor", "RowTensor", "FlatTensor", "MatrixTensor"),
     bool: ("int64_t",),

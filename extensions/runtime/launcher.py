@@ -22,11 +22,13 @@ from kernel_loader.extensions.core.torch_private import (
     jit_tracing,
 )
 from kernel_loader.extensions.runtime.gradient import Gradient
-from kernel_loader.extensions.runtime.launch import Launch
+from kernel_loader.extensions.runtime.launch import Launch, native_value
 from kernel_loader.extensions.runtime.operators import Operator, operators_of
 from kernel_loader.extensions.runtime.recipe import Recipe, recipe_of
 
 Function = Callable[..., Any]
+
+_PASSING_ON: set[Function] = set()
 
 
 class Kernels(NamedTuple):
@@ -36,11 +38,20 @@ class Kernels(NamedTuple):
     backward: Function | None = None
 
 
+class BareCall(NamedTuple):
+    """A call of an op, as one call of a native kernel."""
+
+    kernel: Function
+    inputs: dict[str, Any]  # by field
+    outputs: dict[str, Tensor | None]  # unwritten
+    returned: str | tuple[str, ...]  # the names of the outputs that the op returns
+
+
 class Launcher:
     def __init__(self, contract: Contract, extension: _Extension, launches: Any) -> None:
         self._recipe = recipe = recipe_of(contract)
         self._extension, self.launches = extension, launches
-        self.bare_kernel = launches.forward if _is_bare(recipe, extension, launches) else None
+        self._is_bare = _is_bare(recipe, extension, launches)
         operators = operators_of(recipe)
         backward_kernel = getattr(launches, "backward", None) if recipe.backward else None
         self._direct = {"forward": self._bound(recipe.forward, launches.forward)}
@@ -85,22 +96,35 @@ class Launcher:
         index = "[0]" if count == 1 else f"[:{count}]" if count else " or None"
         return forward, {}, recipe.forward.names, index
 
-    def outputs_for(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor | None], list[str]]:
-        """The outputs of an op that has no steps, unwritten, and the names of those it returns."""
-        launch = self._recipe.forward
-        made = launch.allocated([values[name] for name in launch.names])
-        return dict(zip(launch.outputs, made, strict=True)), [*self._recipe.results]
+    def bare_call(self, values: Mapping[str, Any]) -> BareCall | None:
+        """For a call with these checked arguments, if nothing else need run."""
+        if not self._is_bare:
+            return None
+        launch, launches, options = self._recipe.forward, self.launches, dict(values)
+        args = [*map(options.pop, self._recipe.contract.positional)]
+        given, returned = self._passed_on(args, options)
+        made = dict(zip(launch.outputs, launch.allocated([*given.values()]), strict=True))
+        kernel = launches.kernel_for(given) if hasattr(launches, "kernel_for") else launches.forward
+        inputs = {p.name: native_value(p, given[p.name]) for p in launch.inputs}
+        fields = {name: value for name, value in inputs.items() if name in kernel.fields}
+        return BareCall(kernel, fields, made, returned)
 
     def inputs_for(self, /, *args: Any, **options: Any) -> dict[str, Any]:
         """What the forward launch would get for this call, if the op's steps only pass it on."""
+        return self._passed_on(args, options)[0]
+
+    def _passed_on(
+        self, args: Sequence[Any], options: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Any]:
+        """The launch's inputs, and what the op returns, with names in place of the outputs."""
         launch, found = self._recipe.forward, dict[str, Any]()
 
-        def note(*inputs: Any) -> tuple[None, ...]:
-            found.update(zip(launch.names, inputs, strict=True))
-            return (None,) * len(launch.outputs)
+        def note(*inputs: Any, **named: Any) -> tuple[str, ...]:
+            given = dict(zip(launch.names, inputs, strict=False)) | named
+            found.update(picked(given, launch.names))
+            return launch.outputs
 
-        self._as_op(Kernels(note))(*args, **options)
-        return found
+        return found, self._as_op(Kernels(note))(*args, **options)
 
     def run_traced(self, launch: Launch, inputs: Sequence[Any]) -> Any:
         """For a traced program, which may be given other tensors than it was checked with."""
@@ -199,6 +223,13 @@ class Launcher:
         return function if contract.differentiable else outside_autograd
 
 
+def only_passes_on(steps: Function) -> Function:
+    """Marks steps that launch once, on their own tensors as they are, and return outputs as they
+    are. All else that they read must be what a plan tests."""
+    _PASSING_ON.add(steps)
+    return steps
+
+
 def has_launches(loaded: object) -> bool:
     """Whether `load` returned launches. A torch module has a `forward` too, but is callable."""
     return not callable(loaded) and callable(getattr(loaded, "forward", None))
@@ -209,11 +240,10 @@ def _is_bare(recipe: Recipe, extension: _Extension, launches: Any) -> bool:
 
     An outside kernel may count on what its op's allocator puts in the outputs.
     """
-    if not (hasattr(launches.forward, "fields") and extension._checks_its_inputs):
+    is_native = hasattr(launches.forward, "fields") or hasattr(launches, "kernel_for")
+    if not (is_native and extension._checks_its_inputs):
         return False
-    inputs = recipe.forward.inputs
-    converted = any(p.kind is str or (p.optional and p.kind is float) for p in inputs)
-    return recipe.differentiable and not (recipe.steps or converted)
+    return recipe.differentiable and (not recipe.steps or recipe.steps in _PASSING_ON)
 
 
 def _wants_grad(inputs: Sequence[Any], places: Sequence[int]) -> bool:

@@ -33,6 +33,7 @@ class CpuExtension(BuiltinExtension, _CppExtension):
     devices: Collection[str] | None = ("cpu",)
     dtypes: Collection[str] | None = ("float32", "bfloat16", "float16")
     _module = "cpu"
+    _library: str | None = None  # the name of a build that it shares with another extension
     _wrapper: str | None = None  # a class in that module, made with the library
     _multiplies: Literal["bfloat16", "bytes"] | None = None  # with dot products, if the CPU can
 
@@ -72,6 +73,7 @@ class CpuExtension(BuiltinExtension, _CppExtension):
         spec = self._plain_spec().with_defaults()
         return tuple(
             spec._replace(
+                name=self._library or spec.name,
                 isa=isa,
                 cxx_flags=(*spec.cxx_flags, f"-DKL_ISA={isa}", *isas.ALL_ISAS[isa].flags),
                 link_flags=(_ONLY_NEEDED_LIBRARIES,),

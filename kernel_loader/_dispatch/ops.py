@@ -7,6 +7,7 @@ from torch.compiler import is_dynamo_compiling
 
 from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.loader import KernelLoader
+from kernel_loader._dispatch.plans import MISS, Plans
 from kernel_loader._dispatch.registry import REGISTRY
 from kernel_loader.extensions.core.torch_private import constant_result
 
@@ -16,6 +17,7 @@ class _Loaded:
 
 
 _kernels: dict[str, Kernel] = {}
+_plans = Plans()
 _registered: dict[str, object] = {}  # the registry's extensions, as the loaded kernels saw them
 
 
@@ -36,12 +38,45 @@ def call_if(op: str, fits: Callable[..., bool], setting: Any, *args: Any) -> Any
     """
     if is_dynamo_compiling() or op not in _kernels or _registered != REGISTRY._registered:
         return kernel(op)(*args) if fits(setting, *args) else None
-    return _kernels[op]._call_if(fits, setting, args)
+    try:
+        plans = _plans[op, args[0].numel(), fits, setting]
+    except Exception:  # no plan, or no plain tensor comes first
+        plans = ()
+    for plan in plans:
+        result = plan(*args)
+        if result is not MISS:
+            return result
+    if not fits(setting, *args):
+        return None
+    prepared = _kernels[op].prepare(*args)
+    if plan_made := prepared.plan():
+        _plans.add((op, args[0].numel(), fits, setting), plan_made)
+    return prepared.launch()
+
+
+def call_kernel(op: str, *args: Any) -> Any:
+    """`kernel(op)(*args)`, unless the op refuses these arguments, or its reference would serve.
+
+    Then it returns None. This is for an op that joins steps which its caller can take one by one.
+    """
+    loaded, key = kernel(op), (op, args[0].numel())
+    for plan in _plans.get(key, ()):
+        result = plan(*args)
+        if result is not MISS:
+            return result
+    try:
+        prepared = loaded.prepare(*args)
+    except (TypeError, ValueError):
+        return None
+    declines = prepared.route.plain_torch
+    _plans.add(key, prepared.plan(declines))
+    return None if declines else prepared.launch()
 
 
 def forget() -> None:
     """Make the next use of each op see the environment and the registered extensions anew."""
     _kernels.clear()
+    _plans.clear()
     for op, loaded in list(vars(_Loaded).items()):
         if isinstance(loaded, Kernel):
             delattr(_Loaded, op)

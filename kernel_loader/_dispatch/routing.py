@@ -2,17 +2,21 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch.compiler import is_compiling
+
+from kernel_loader._dispatch import recording
 from kernel_loader._dispatch.candidate import Candidate
 from kernel_loader._dispatch.ranking import Verdict, by_measurement, rank
 from kernel_loader._dispatch.self_check import is_capturing
 from kernel_loader._dispatch.settings import Settings
 from kernel_loader._dispatch.tuning.evidence import UNTUNED, Evidence, Tuning
 from kernel_loader._dispatch.warn import warn_once
-from kernel_loader.extensions.core.bases.builtin import ReferenceExtension
+from kernel_loader.extensions.core.bases.builtin import BuiltinExtension, ReferenceExtension
 from kernel_loader.extensions.core.bases.extension import _Extension
+from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.contract import Contract
 from kernel_loader.extensions.core.machine import this_machine
@@ -34,6 +38,16 @@ class Route(NamedTuple):
     passed_over: Mapping[str, str] = {}  # why each higher backend for this device refused
     sharded: bool = False
     lasting: bool = True
+
+    def launch(self, /, *placed: Any, **options: Any) -> Any:
+        if recording.active:
+            self.count()
+        return self.function(*placed, **options)
+
+    def count(self) -> None:
+        """Tell `record_calls` of one call."""
+        for calls in () if is_compiling() or self.sharded else tuple(recording.active):
+            calls._add(self.name, self.passed_over)
 
 
 class Router:
@@ -61,6 +75,28 @@ class Router:
         if route is None:
             raise _no_kernel(f"no extension of {self._contract.op} can be loaded", verdicts)
         return route.function
+
+    def leaves_to_torch(self, call: Call, compiled: bool) -> bool:
+        """Whether the reference is sure to serve all calls of this device, dtype and size.
+
+        It loads nothing. torch.compile fuses small ops itself, so under it our Triton kernels
+        count only if preferred.
+        """
+        every = (candidate.extension for candidate in self.candidates.values())
+        extensions = [e for e in every if e.devices is None or call.device in e.devices]
+        # Timings, and other packages' extensions, may choose by more than this call says.
+        op, measurements = self._contract.op, self._tuning.measurements
+        if any(m.op == op and m.device.startswith(call.device) for m in measurements):
+            return False
+        if not all(isinstance(extension, BuiltinExtension) for extension in extensions):
+            return False
+        if compiled:
+            prefers = self._settings.prefers
+            extensions = [
+                e for e in extensions if not isinstance(e, TritonKernels) or prefers(e.name)
+            ]
+        able = (v.extension for v in self._ranked(extensions, call) if not v.refusals)
+        return isinstance(next(able, None), ReferenceExtension)
 
     def explain(
         self,
@@ -131,9 +167,7 @@ class Router:
         """Load extensions in rank order until one serves. Failures join their verdicts."""
         with without_jit_tracing():
             extensions = (candidate.extension for candidate in self.candidates.values())
-            verdicts = rank(extensions, self._settings, this_machine(), call)
-            if call is not None and self._tuning is not UNTUNED:
-                verdicts = by_measurement(verdicts, self._settings, self._evidence(call))
+            verdicts = self._ranked(extensions, call)
             for position, verdict in enumerate(verdicts):
                 if verdict.refusals:
                     continue
@@ -147,6 +181,12 @@ class Router:
                 is_reference = isinstance(extension, ReferenceExtension)
                 return verdicts, Route(extension.name, function, candidate.launcher, is_reference)
         return verdicts, None
+
+    def _ranked(self, extensions: Iterable[_Extension], call: Call | None) -> list[Verdict]:
+        verdicts = rank(extensions, self._settings, this_machine(), call)
+        if call is None or self._tuning is UNTUNED:
+            return verdicts
+        return by_measurement(verdicts, self._settings, self._evidence(call))
 
     def _evidence(self, call: Call) -> Evidence:
         return self._tuning.evidence(self._contract.op, call, this_machine())

@@ -16,6 +16,7 @@ from kernel_loader._dispatch.ops import call_if, kernel
 from kernel_loader._patching import blocks, formulas, norms
 from kernel_loader._patching.activations import activation_forward
 from kernel_loader._patching.norms import is_parametrized
+from kernel_loader._patching.products import LINEAR_CLASSES
 from kernel_loader._stored import stored
 from kernel_loader.extensions.core.autocast import autocast_dtype
 from kernel_loader.integrations.transformers.layers.attention import attention_forward
@@ -24,6 +25,8 @@ from kernel_loader.nn._fit import NARROW_DTYPES, fits_linear, is_plain, layer_ch
 from kernel_loader.nn._torch_serves import torch_serves
 
 Forward = Callable[..., Any]
+
+LINEAR_CLASSES[Conv1D] = True
 
 
 class Replacement(NamedTuple):

@@ -13,7 +13,7 @@ from kernel_loader.extensions.ops.optimizers.checks import checked_setting, dtyp
 from kernel_loader.optim import _device, _handover, _settings, _shards, _state
 from kernel_loader.optim._device import Scaling
 from kernel_loader.optim._kinds import COUNTS, Kind, Plan, Share, lists_of
-from kernel_loader.optim._repeats import Caller, Lists
+from kernel_loader.optim._repeats import Lists, Repeats
 from kernel_loader.optim._scaling import unscale
 from kernel_loader.optim._state import Group, State
 from kernel_loader.optim._suitable import ops_take
@@ -85,12 +85,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                 if scaling.found_inf:
                     return loss
             # Each is checked before anything changes.
-            calls = [b.share.kind.caller.prepared(b.lists, b.settings) for b in batches]
+            calls = [b.share.kind.calls.prepare(b.lists, b.settings) for b in batches]
             for group, (_, others) in zip(self.param_groups, divided, strict=True):
                 if others:
                     self._step_by_torch(group, others, scaling.grad_scale)
             for batch, call in zip(batches, calls, strict=True):
-                call()
+                call.launch()
                 self._finish(batch)
             if scaling.grad_scale is not None:
                 unscale(self.param_groups, scaling.grad_scale)
@@ -257,7 +257,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if not usual.issuperset(forms) and self._torch_takes(lists["grads"][0]):
                 others += own
                 continue
-            kind = Kind([*states], roles, step is None, Caller(self._op))
+            kind = Kind([*states], roles, step is None, Repeats(self._op))
             new_states = [(params[place], states[place]) for place in states if place in new]
             shares.append(Share(kind, lists, step, new_states))
         return shares, others

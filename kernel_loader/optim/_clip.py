@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from kernel_loader._dispatch.guard import Guard
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader.optim import _device
-from kernel_loader.optim._repeats import Caller, Guard
+from kernel_loader.optim._repeats import Repeats
 from kernel_loader.optim._scaling import scale_alike
 from kernel_loader.optim._suitable import ops_take
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _MOST_PLANS = 64
-# By the number of gradients: the places of those that share a device and dtype, and their caller.
-_plans: dict[int, tuple[Guard, list[tuple[list[int], Caller]]]] = {}
+# By the number of gradients: the places of those that share a device and dtype, and their calls.
+_plans: dict[int, tuple[Guard, list[tuple[list[int], Repeats]]]] = {}
 
 
 def clip_grad_norm_(
@@ -77,12 +78,12 @@ def _measured(grads: list[Tensor], norm_type: float) -> list[tuple[list[Tensor],
             return [(own, kernel("grad_norm")(own, norm_type=norm_type)) for own in lists]
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        plan = Guard(grads), [(places, Caller("grad_norm")) for places in alike.values()]
+        plan = Guard(grads), [(places, Repeats("grad_norm")) for places in alike.values()]
         _plans[len(grads)] = plan
     measured = []
-    for places, caller in plan[1]:
+    for places, calls in plan[1]:
         own = [grads[place] for place in places]
-        measured.append((own, caller.prepared({"grads": own}, {"norm_type": norm_type})()))
+        measured.append((own, calls.prepare({"grads": own}, {"norm_type": norm_type}).launch()))
     return measured
 
 

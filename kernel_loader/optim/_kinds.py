@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kernel_loader.optim._repeats import Caller, Guard, Lists
+from kernel_loader._dispatch.guard import Guard
+from kernel_loader.optim._repeats import Lists, Repeats
 from kernel_loader.optim._state import State
 
 COUNTS = "device_steps"  # the name of their list, wherever they are
@@ -17,7 +18,7 @@ class Kind(NamedTuple):
     places: list[int]  # in the group
     roles: dict[str, str]  # each key of their states, and the op's name for its list
     counts_there: bool  # their step counts are on the device
-    caller: Caller
+    calls: Repeats
 
 
 class Share(NamedTuple):

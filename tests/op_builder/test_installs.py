@@ -125,7 +125,7 @@ def test_one_wheel_holds_every_instruction_set_for_any_python(dist):
 
     built = {tuple(path.split("/")[2].split("-")[:2]) for path in libraries}
     usual = set(architecture_isas())
-    wanted = dict.fromkeys({*NATIVE, "probes_cpu"}, usual)
+    wanted = dict.fromkeys({*NATIVE, "probes_cpu"} - {"fused_linear_cpu"}, usual)
     byte_dots = {WITH_BYTE_DOTS[isa] for isa in usual & WITH_BYTE_DOTS.keys()}
     wanted["quantized_linear_cpu"] = usual - {"avx512_bf16"} | byte_dots
     assert built == {(name, isa) for name, isas in wanted.items() for isa in isas}

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from kernel_loader import record_calls
 from kernel_loader._dispatch import ops as _ops
 from kernel_loader.extensions.core.contract import Contract
-from kernel_loader.optim import FusedAdamW, FusedSGD, _clip, _repeats, clip_grad_norm_
+from kernel_loader.optim import FusedAdamW, FusedSGD, _clip, clip_grad_norm_
 from tests.support.device_steps import OPTIONS, STOCK, Twins, pretend_device
 from tests.support.operators import Operators
 
@@ -235,7 +235,7 @@ def test_tools_and_new_preferences_are_seen(backend, monkeypatch):
 
 
 def test_a_torch_without_guards_checks_each_step(checks, monkeypatch):
-    monkeypatch.setattr(_repeats, "TensorGuards", None)
+    monkeypatch.setattr("kernel_loader._dispatch.guard.TensorGuards", None)
     optimizer, _ = settled(FusedSGD)
     checks.clear()
     optimizer.step()

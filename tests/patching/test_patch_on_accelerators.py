@@ -31,13 +31,13 @@ def _fresh_kernels():
 @pytest.fixture
 def asked(monkeypatch):
     """The ops whose loaded kernels were called."""
-    ops, check_and_call = set(), Kernel._check_and_call
+    ops, prepare = set(), Kernel.prepare
 
-    def noting(self, args, kwargs):
+    def noting(self, /, *args, **kwargs):
         ops.add(self._contract.op)
-        return check_and_call(self, args, kwargs)
+        return prepare(self, *args, **kwargs)
 
-    monkeypatch.setattr(Kernel, "_check_and_call", noting)
+    monkeypatch.setattr(Kernel, "prepare", noting)
     return ops
 
 

@@ -42,7 +42,7 @@ def run(model, **given):
         return model(IDS, **given).last_hidden_state, ops_of(calls)
 
 
-DECODER = dict(linear=4, rms_norm=2, add_rms_norm=1, rotary_embedding=2, flash_attention=1)
+DECODER = dict(fused_linear=4, rms_norm=2, add_rms_norm=1, rotary_embedding=2, flash_attention=1)
 
 
 @pytest.mark.parametrize(
@@ -51,9 +51,13 @@ DECODER = dict(linear=4, rms_norm=2, add_rms_norm=1, rotary_embedding=2, flash_a
         ("llama", dict(attention_bias=True, mlp_bias=True), DECODER),
         ("llama", dict(hidden_act="gelu"), DECODER),
         ("qwen3", {}, DECODER | {"rms_norm": 4}),
-        ("gemma2", {}, dict(linear=4, rms_norm=5, rotary_embedding=2, flash_attention=1)),
-        ("bert", {}, dict(linear=5, layer_norm=3, flash_attention=1)),
-        ("bert", dict(hidden_act="relu"), dict(linear=5, layer_norm=3, flash_attention=1)),
+        ("gemma2", {}, dict(fused_linear=4, rms_norm=5, rotary_embedding=2, flash_attention=1)),
+        ("bert", {}, dict(linear=1, fused_linear=4, layer_norm=3, flash_attention=1)),
+        (
+            "bert",
+            dict(hidden_act="relu"),
+            dict(linear=1, fused_linear=4, layer_norm=3, flash_attention=1),
+        ),
     ],
 )
 def test_inference_takes_few_calls(family, settings, expected):
@@ -69,7 +73,7 @@ def test_inference_takes_few_calls(family, settings, expected):
 def test_quantized_layers_are_fused_alike():
     model = quantize(tiny("llama"))
     got, ops = run(model)
-    assert (ops["quantized_linear"], ops["linear"]) == (4, 0)
+    assert (ops["fused_linear"], ops["linear"]) == (4, 0)
     assert (got - model(IDS).last_hidden_state).norm() < 0.01 * got.norm()
 
 
@@ -132,7 +136,7 @@ def test_another_rotary_function_or_table_is_honoured(monkeypatch):
 def test_the_loader_still_chooses(monkeypatch):
     from kernel_loader._dispatch import ops as _ops
 
-    monkeypatch.setenv("KERNEL_LOADER_DISABLE", "linear_cpu")
+    monkeypatch.setenv("KERNEL_LOADER_DISABLE", "*linear_cpu")
     _ops.forget()
     try:
         with torch.no_grad(), record_calls() as calls:

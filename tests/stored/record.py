@@ -57,7 +57,7 @@ def patched_model():
 def language_model(kind, **settings):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {"vocab_size": 16, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
     attention = settings.pop("attention", None)
     config = AutoConfig.for_model(kind, **sizes, **tokens, **settings)

@@ -89,7 +89,7 @@ def test_quantized_models_open_as_pickles_checkpoints_and_state_dicts(release):
     fresh = quantize(transformers.AutoModelForCausalLM.from_config(config).eval())
     fresh.load_state_dict(stored["state"])
     for model in (stored["tied"]["model"], loaded, fresh):
-        assert model.lm_head.format == "q8_0"
+        assert model.model.embed_tokens.format == "q8_0"
         assert_same_logits(stored["tied"], model, "flash_attention")
     assert_same_logits(stored["transposed"], stored["transposed"]["model"], "flash_attention")
 

@@ -1,38 +1,20 @@
 """A linear layer: `x @ weight.T + bias`."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import ModuleType
 
 from kernel_loader.extensions.core.bases.builtin import BuiltinExtension
-from kernel_loader.extensions.core.bases.cpp import SOURCE_ROOT, StrPath
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.core.op import Op, family
 from kernel_loader.extensions.core.refusal import Refusal
-from kernel_loader.extensions.shared.cpu import CpuExtension
 from kernel_loader.extensions.shared.products import host
+from kernel_loader.extensions.shared.products.libraries import BELOW_TORCH, FloatProducts
 from kernel_loader.op_builder.isa import architecture
 
-_BELOW_TORCH = -1
 
-
-class LinearCpu(CpuExtension):
-    name = "linear_cpu"
+class LinearCpu(FloatProducts):
     features = ("backward",)
-    _multiplies = "bfloat16"
-
-    def sources_files(self) -> Sequence[StrPath]:
-        methods = ("packed", "by_rows", "by_columns", "product")
-        folder = os.path.join(SOURCE_ROOT, "shared", "csrc", "matmul")
-        return [
-            *(os.path.join(folder, f"{name}.cpp") for name in methods),
-            *super().sources_files(),
-        ]
-
-    def _priority_for(self, call: Call, machine: Machine) -> float:
-        loses = host.this_host().torch_wins(call.dtype, call.limit("shapes"), machine)
-        return _BELOW_TORCH if loses else self.priority
 
 
 class LinearOnednn(BuiltinExtension):
@@ -53,7 +35,7 @@ class LinearOnednn(BuiltinExtension):
 
     def _priority_for(self, call: Call, machine: Machine) -> float:
         wins = call.size and host.this_host().onednn_wins(call.dtype, call.size)
-        return self.priority if wins else _BELOW_TORCH
+        return self.priority if wins else BELOW_TORCH
 
     def _implementation(self) -> ModuleType:
         return self._import()

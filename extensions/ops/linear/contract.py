@@ -5,12 +5,10 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from kernel_loader.extensions.core.call import Facts
 from kernel_loader.extensions.ops.linear import LINEAR
-from kernel_loader.extensions.shared.products.checks import check_projection
-from kernel_loader.extensions.shared.products.host import product_size, shape_traits
+from kernel_loader.extensions.shared.products.checks import check_projection, product_facts
 
 
 @LINEAR.reference
@@ -21,13 +19,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 @LINEAR.check
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> Facts:
     check_projection("x", x, weight, bias)
-    if is_compiling():
-        return Facts(size=None)
-    rows = x.numel() // (x.shape[-1] or 1)
-    shape = shape_traits(
-        rows, weight.shape[0], weight.shape[1], is_transposed=weight.stride(1) != 1
-    )
-    return Facts(size=product_size(rows, weight.numel()), limits={"shapes": shape})
+    return product_facts(x, weight)
 
 
 @LINEAR.outputs("out")

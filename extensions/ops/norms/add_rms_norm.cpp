@@ -1,4 +1,4 @@
-#include "ops/norms/root_mean_square.h"
+#include "shared/csrc/rows/root_mean_square.h"
 
 namespace kl::KL_ISA {
 

@@ -2,15 +2,14 @@
 
 from typing import Annotated, Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from kernel_loader.extensions.core.arguments import check_dtype, size_class
+from kernel_loader.extensions.core.arguments import size_class
 from kernel_loader.extensions.core.call import Facts
-from kernel_loader.extensions.core.rows import check_rows, widened
 from kernel_loader.extensions.ops.quantized import QUANTIZED_LINEAR
+from kernel_loader.extensions.runtime.launcher import only_passes_on
 from kernel_loader.extensions.shared.blocks.formats import Name
+from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 
 
@@ -24,30 +23,17 @@ def _quantized(name: str, value: Any) -> QuantizedWeight:
 def quantized_linear(
     x: Tensor, weight: Annotated[QuantizedWeight, _quantized], bias: Tensor | None = None
 ) -> Tensor:
-    values = weight.dequantize()
-    if x.dtype == torch.float16:  # which cannot hold every weight
-        return F.linear(widened(x), values, None if bias is None else widened(bias)).to(x.dtype)
-    return F.linear(x, values.to(x.dtype), bias)
+    return unpacked_product(x, weight, bias)
 
 
 @QUANTIZED_LINEAR.check
 def _check(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Facts:
-    shape, (_, outputs, inputs, device) = check_rows("x", x), weight._plan_key
-    if shape[-1] != inputs:
-        raise ValueError(
-            f"x has shape {tuple(shape)}; its last size must be {inputs}, "
-            f"because weight has shape {(outputs, inputs)}"
-        )
-    if device != x.device:
-        raise ValueError(f"weight is on {device}, but x is on {x.device}")
-    if bias is not None:
-        check_dtype("bias", bias, (x.dtype,))
-        if bias.shape != (outputs,):
-            raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be ({outputs},)")
+    check_blocks(x, weight, bias)
     return Facts(size=size_class(x.numel()), limits={"formats": weight.format})
 
 
 @QUANTIZED_LINEAR.steps
+@only_passes_on
 def _multiply(kernels: Any, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Any:
     format, outputs, inputs, _ = weight._plan_key
     return kernels.forward(x, weight._packed, bias, format, outputs, inputs)[0]

@@ -16,7 +16,6 @@ from kernel_loader.extensions.shared.products.onednn import onednn_product, oned
 class QuantizedProduct:
     def __init__(self, library: NativeLibrary) -> None:
         self.forward, self._dequantize = library.forward, library.dequantize
-        self.project = library.project
 
     def backward(self, grad_out: Tensor, packed: Tensor, format: Name, inputs: int) -> Tensor:
         *leading, outputs = grad_out.shape

@@ -1,8 +1,11 @@
 """The checks of a product's operands."""
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kernel_loader.extensions.core.arguments import FLOAT_DTYPES, check_dtype
+from kernel_loader.extensions.core.call import Facts
+from kernel_loader.extensions.shared.products.host import product_size, shape_traits
 
 
 def check_projection(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -21,3 +24,11 @@ def check_projection(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) 
         check_dtype("bias", bias, (x.dtype,))
         if bias.shape != (shape[0],):
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be ({shape[0]},)")
+
+
+def product_facts(x: Tensor, weight: Tensor) -> Facts:
+    if is_compiling():
+        return Facts(size=None)
+    rows, (outputs, inputs) = x.numel() // (x.shape[-1] or 1), weight.shape
+    traits = shape_traits(rows, outputs, inputs, is_transposed=weight.stride(1) != 1)
+    return Facts(size=product_size(rows, weight.numel()), limits={"shapes": traits})

@@ -18,17 +18,6 @@ _MOST_SHAPES = 64
 _shapes_by_size: defaultdict[str, set[tuple[object, ...]]] = defaultdict(set)
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if weight.dim() != 2 or x.shape[-1] != weight.shape[1] or x.dtype != weight.dtype:
-        raise ValueError("weight must be (outputs, inputs), with the last size and dtype of x")
-    if bias is not None and (bias.shape != weight.shape[:1] or bias.dtype != x.dtype):
-        raise ValueError("bias must be (outputs,), with the dtype of x")
-    out = onednn_product(x, weight, bias)
-    # It may be a view of a matrix, and autograd forbids changing such an output in place.
-    fresh: Tensor = torch.ops.aten._unsafe_view.default(out, out.shape)
-    return fresh
-
-
 def onednn_wins(x: Tensor, weight: Tensor) -> bool:
     size = host.product_size(x.numel() // (x.shape[-1] or 1), weight.numel())
     return host.this_host().onednn_wins(dtype_name(x), size)

@@ -143,9 +143,7 @@ def test_the_first_use_check_tries_every_small_sample_and_names_the_failure(opti
         return x * 2
 
     declare(keeps_one_token, [tokens("one", 1), tokens("five", 5, **options)])
-    message = (
-        r"state is off by .* sample 'five' in float32.*kernel-loader verify accumulate_mine"
-    )
+    message = r"state is off by .* sample 'five' in float32.*kernel-loader verify accumulate_mine"
     with pytest.raises(NoKernelError, match=message):
         load("accumulate", strict=True)(X, torch.zeros(8))
 

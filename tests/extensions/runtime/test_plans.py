@@ -22,10 +22,10 @@ X = torch.linspace(-2, 2, 16).view(2, 8)
 @contextlib.contextmanager
 def full_checks(kernel):
     """Collects the calls that no plan served."""
-    seen, slow_way = [], kernel._check_and_call
-    kernel._check_and_call = lambda *given: seen.append(given) or slow_way(*given)
+    seen, slow_way = [], kernel._call_and_plan
+    kernel._call_and_plan = lambda *given: seen.append(given) or slow_way(*given)
     yield seen
-    del kernel._check_and_call
+    del kernel._call_and_plan
 
 
 @pytest.mark.parametrize("name", ["square_mine", "square_reference"])
@@ -111,7 +111,7 @@ def test_plans_are_bounded_and_hold_no_tensor(monkeypatch):
 
 
 def test_without_torchs_guards_each_call_is_checked(monkeypatch):
-    monkeypatch.setattr(_plans, "TensorGuards", None)
+    monkeypatch.setattr("kernel_loader._dispatch.guard.TensorGuards", None)
     kernel = KernelLoader().load("rms_norm")
     with full_checks(kernel) as seen:
         assert_close(kernel(X), kernel(X))

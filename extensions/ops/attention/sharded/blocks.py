@@ -139,13 +139,12 @@ class _PublicCall(NamedTuple):
 
 
 class _Launches(NamedTuple):
-    kernel: Any
     route: Any
     inputs: dict[str, Any]  # of the forward launch
     saved_softmax: Any
 
     def forward(self) -> Softmax:
-        self.kernel._record(self.route)
+        self.route.count()
         out, lse, saved = self.route.launcher.kernels.forward(**self.inputs)
         out, peak, norm = self.saved_softmax.read(out, saved)
         lse = lse.mT[..., None]
@@ -172,12 +171,12 @@ def _call(
     inputs = [x.detach().requires_grad_(training) for x in inputs]
     if training:
         with torch.enable_grad():
-            route = kernel._route(*inputs, **options, return_lse=True)
+            route = kernel.prepare(*inputs, **options, return_lse=True).route
         if route.launcher and hasattr(route.launcher.launches, "_SavedSoftmax"):
             named = route.launcher.inputs_for(*inputs, **options, return_lse=True)
             saved_softmax = route.launcher.launches._SavedSoftmax(**named)
             if saved_softmax.allows_blocks:
-                return _Launches(kernel, route, named | {"training": True}, saved_softmax)
+                return _Launches(route, named | {"training": True}, saved_softmax)
     return _PublicCall(kernel, inputs, options)
 
 

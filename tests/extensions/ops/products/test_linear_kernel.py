@@ -4,17 +4,13 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.testing import assert_close
 
 from kernel_loader import KernelLoader
-from kernel_loader.extensions.core.checking.accuracy import mismatches
 from kernel_loader.extensions.core.checking.case import KERNEL_DTYPES, Draw
-from kernel_loader.extensions.ops.linear import LinearCpu
-from kernel_loader.extensions.ops.linear.samples import GRAD, textbook
+from kernel_loader.extensions.ops.linear.samples import GRAD
 from tests.support.conformance import assert_conforms
 
-ACTIVATIONS = [lambda x: x, F.relu, F.silu, F.gelu, lambda x: F.gelu(x, approximate="tanh")]
 # Rows, inputs and outputs that cross each method's blocks.
 SHAPES = {
     "one_row": (1, 300, 150),
@@ -95,24 +91,6 @@ def test_the_same_bits_on_any_number_of_threads(shape, layout):
         torch.set_num_threads(threads)
         results.append(linear(**arguments))
     assert all(torch.equal(results[0], other) for other in results)
-
-
-@pytest.mark.parametrize("activation", range(len(ACTIVATIONS)))
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("shape", [(1, 150, 70), (70, 150, 3), (50, 20, 70)])
-def test_the_last_step_applies_an_activation_and_a_residual(shape, dtype, activation):
-    launch, arguments = LinearCpu()._implementation().project, arguments_for(shape, dtype)
-    arguments["residual"] = Draw(1, getattr(torch, dtype))(shape[2], shape[0]).t()
-
-    def fused(**given):
-        out = given["x"].new_empty(shape[0], shape[2])
-        launch(**given, out=out, activation=activation, gated=False, format=0)
-        return out
-
-    def formula(residual, **given):
-        return ACTIVATIONS[activation](textbook(**given)) + residual
-
-    assert not mismatches(fused, formula, arguments, dtype)
 
 
 @pytest.mark.parametrize(

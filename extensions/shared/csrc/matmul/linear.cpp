@@ -1,6 +1,6 @@
-// The entry points of `linear`. Its gradient is two more such products.
+// The entry points of `linear`, whose gradient is two more such products, and of `fused_linear`.
+#include "shared/csrc/matmul/fused.h"
 #include "shared/csrc/matmul/product.h"
-#include "shared/csrc/matmul/projections.h"
 
 namespace kl::KL_ISA {
 namespace {
@@ -21,15 +21,18 @@ Error forward(const Arguments& a) {
   return linear(a.runtime, a.x, a.weight, {a.out, a.bias, Tensor{}, Activation::kNone});
 }
 
-Error project(const Projections& a) {
-  return a.each([&](const Tensor& weight, int64_t, const Output& output) {
-    return linear(a.runtime, a.x, weight, output);
+Error fused(const Fused& a) {
+  return a.run([&](const Tensor& x, const Projection* all, int count) {
+    Error error = nullptr;
+    for (int i = 0; i < count && !error; ++i)
+      error = linear(a.runtime, x, all[i].weight, all[i].output);
+    return error;
   });
 }
 
 }  // namespace
 
 KL_EXPORT(forward, Arguments, forward)
-KL_EXPORT(project, Projections, project)
+KL_EXPORT(fused, Fused, fused)
 
 }  // namespace kl::KL_ISA

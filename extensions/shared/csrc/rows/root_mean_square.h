@@ -1,7 +1,7 @@
 // x / sqrt(mean(x^2) + eps), as a Norm of norm.h.
 #pragma once
 
-#include "ops/norms/norm.h"
+#include "shared/csrc/rows/norm.h"
 
 namespace kl::KL_ISA {
 

@@ -1,5 +1,5 @@
-// The entry point of `quantized_linear`: rounds x, and shares out the panels of the weight.
-#include "shared/csrc/matmul/projections.h"
+// The products on quantized weights: rounds x, and shares out the weights' panels.
+#include "shared/csrc/matmul/fused.h"
 #include "shared/csrc/pages.h"
 #include "shared/blocks/panel.h"
 
@@ -12,7 +12,9 @@ struct Arguments {
 
 struct Operands {
   const Runtime& runtime;
-  const Tensor &x, &packed;
+  const Tensor& x;
+  const Projection* projections;  // of one format, so that they share the rounded x
+  int count;
 };
 
 // All that depends on the format.
@@ -26,9 +28,8 @@ constexpr int64_t kBandRows = 96;  // whose sums stay in the first cache
 
 class Job {
  public:
-  Job(const Operands& a, const Output& output, Method method)
+  Job(const Operands& a, Method method)
       : a_(a),
-        output_(output),
         method_(method),
         groups_(a.x.size[1] / kGroup),
         height_(even_length(a.x.size[0], kBandRows, method.rows_at_once)) {}
@@ -63,8 +64,16 @@ class Job {
   }
 
   Error multiply(Range rows, const Rounded* rounded) const {
-    const Range panels{0, a_.packed.size[0]};
-    const double work = double(rows.size() + 4) * a_.packed.count() / 4;
+    // The panels of all weights are counted on. A gate's task also takes those that multiply it.
+    Range panels{}, own[3];
+    double work = 0;
+    for (int i = 0; i < a_.count; ++i) {
+      const Projection& each = a_.projections[i];
+      const int64_t first = i && each.output.multiplies ? own[i - 1].begin : panels.end;
+      own[i] = {first, panels.end = first + each.weight.size[0]};
+      work += double(rows.size() + 4) * each.weight.count() / 4;
+    }
+    if (panels.empty()) return nullptr;
     const int64_t bands = ceil_div(rows.size(), height_), threads = a_.runtime.threads;
     const int64_t tasks =
         threads == 1 ? 1 : threads * (work > 16.0 * threads * kLeastParallelWork ? 4 : 1);
@@ -73,69 +82,85 @@ class Job {
     const int64_t scratch_bytes = kStreams * height_ * kPanelRows * sizeof(float);
     return parallel_tasks(
         a_.runtime, bands * parts, work, scratch_bytes, [&](int64_t task, char* scratch) {
-          multiply_band(band(rows, task / parts), rounded + task / parts * height_ * groups_,
-                        panels.from(task % parts * width, width),
-                        reinterpret_cast<float*>(scratch));
+          for (int i = 0; i < a_.count; ++i) {
+            const Range some = panels.from(task % parts * width, width) & own[i];
+            if (some.empty()) continue;
+            multiply_band(a_.projections[i], band(rows, task / parts),
+                          rounded + task / parts * height_ * groups_,
+                          {some.begin - own[i].begin, some.end - own[i].begin},
+                          reinterpret_cast<float*>(scratch));
+          }
         });
   }
 
-  void multiply_band(Range rows, const Rounded* x, Range panels, float* sums) const {
+  void multiply_band(const Projection& projection, Range rows, const Rounded* x, Range panels,
+                     float* sums) const {
+    const Tensor& packed = projection.weight;
+    const Output& output = projection.output;
     const int64_t length = ceil_div(panels.size(), kStreams), floats = padded(rows) * kPanelRows;
-    const Range columns{0, output_.out.size[1]};
+    const Range columns{0, output.out.size[1]};
     for (int64_t first = panels.begin; first < panels.begin + length; ++first) {
       const int64_t count = first + length < panels.end ? 2 : 1;
       memset(sums, 0, count * floats * sizeof(float));
-      method_.multiply({{a_.packed.at(first), a_.packed.at(first + (count - 1) * length)},
+      method_.multiply({{packed.at(first), packed.at(first + (count - 1) * length)},
                         count,
-                        a_.packed.size[1],
+                        packed.size[1],
                         x,
                         padded(rows),
                         reinterpret_cast<Vec*>(sums)});
       for (int64_t i = 0; i < count; ++i) {
-        output_.store(rows, columns.from((first + i * length) * kPanelRows, kPanelRows),
+        output.store(rows, columns.from((first + i * length) * kPanelRows, kPanelRows),
                       {sums + i * floats, kPanelRows});
       }
     }
   }
 
   const Operands& a_;
-  const Output& output_;
   const Method method_;
   const int64_t groups_, height_;
 };
 
-Error quantized_linear(const Operands& a, int64_t number, const Output& output) {
-  const int64_t rows = a.x.size[0], columns = output.out.size[1];
-  KL_REQUIRE(a.x.is_float(), "x must be float32, bfloat16 or float16");
-  if (Error error = output.check(a.x.dtype, rows, columns)) return error;
+Error multiply_alike(const Operands& a) {
+  const int64_t rows = a.x.size[0];
   Method method;
-  const Error error = with_format(number, [&](auto format) {
+  const Error error = with_format(a.projections->format, [&](auto format) -> Error {
     using Format = decltype(format);
     const Offsets offsets{Format::kOffset + ByteDots<Format::kBits>::kBias, Format::kScales};
     method = {multiply_panels<Format, 1>, 1, offsets};
     if (rows >= 32 || rows % kRowsAtOnce == 0)
       method = {multiply_panels<Format, kRowsAtOnce>, kRowsAtOnce, offsets};
-    return check_packed<Format>(a.packed, columns, a.x.size[1]);
+    for (const Projection* each = a.projections; each != a.projections + a.count; ++each) {
+      const int64_t columns = each->output.out.size[1];
+      if (Error error = each->output.check(a.x.dtype, rows, columns)) return error;
+      if (Error error = check_packed<Format>(each->weight, columns, a.x.size[1])) return error;
+      prefer_huge_pages(each->output.out);
+    }
+    return nullptr;
   });
-  if (error || !rows || !columns) return error;
-  prefer_huge_pages(output.out);
-  return Job(a, output, method).run();
+  return error || !rows ? error : Job(a, method).run();
 }
 
 Error forward(const Arguments& a) {
-  return quantized_linear({a.runtime, a.x, a.packed}, a.format,
-                          {a.out, a.bias, Tensor{}, Activation::kNone});
+  KL_REQUIRE(a.x.is_float(), "x must be float32, bfloat16 or float16");
+  const Tensor none{};
+  const Projection only{a.packed, a.format, {a.out, a.bias, none, Activation::kNone}};
+  return multiply_alike({a.runtime, a.x, &only, 1});
 }
 
-Error project(const Projections& a) {
-  return a.each([&](const Tensor& packed, int64_t format, const Output& output) {
-    return quantized_linear({a.runtime, a.x, packed}, format, output);
+Error fused(const Fused& a) {
+  return a.run([&](const Tensor& x, const Projection* all, int count) {
+    Error error = nullptr;
+    for (int first = 0, end = 0; first < count && !error; first = end) {
+      while (end < count && all[end].format == all[first].format) ++end;
+      error = multiply_alike({a.runtime, x, all + first, end - first});
+    }
+    return error;
   });
 }
 
 }  // namespace
 
 KL_EXPORT(forward, Arguments, forward)
-KL_EXPORT(project, Projections, project)
+KL_EXPORT(fused, Fused, fused)
 
 }  // namespace kl::KL_ISA

@@ -1,0 +1,37 @@
+"""The two libraries of CPU products. Each serves its own op, and `fused_linear` too."""
+
+import os
+from collections.abc import Sequence
+
+from kernel_loader.extensions.core.bases.cpp import SOURCE_ROOT, StrPath
+from kernel_loader.extensions.core.call import Call
+from kernel_loader.extensions.core.machine import Machine
+from kernel_loader.extensions.shared.cpu import CpuExtension
+from kernel_loader.extensions.shared.products import host
+
+BELOW_TORCH = -1
+
+
+class FloatProducts(CpuExtension):
+    name = _library = "linear_cpu"
+    _multiplies = "bfloat16"
+
+    def sources_files(self) -> Sequence[StrPath]:
+        names = ("packed", "by_rows", "by_columns", "product", "linear")
+        return _sources(os.path.join("csrc", "matmul"), names)
+
+    def _priority_for(self, call: Call, machine: Machine) -> float:
+        loses = host.this_host().torch_wins(call.dtype, call.limit("shapes"), machine)
+        return BELOW_TORCH if loses else self.priority
+
+
+class BlockProducts(CpuExtension):
+    name = "quantized_linear_cpu"
+    _multiplies = "bytes"
+
+    def sources_files(self) -> Sequence[StrPath]:
+        return _sources("blocks", ("quantized_linear", "dequantize"))
+
+
+def _sources(folder: str, names: Sequence[str]) -> list[str]:
+    return [os.path.join(SOURCE_ROOT, "shared", folder, f"{name}.cpp") for name in names]
