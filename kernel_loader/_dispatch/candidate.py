@@ -13,7 +13,7 @@ from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.contract import Contract
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError, refusal_from
-from kernel_loader.extensions.core.undeclared import Undeclared, keeping_tangents
+from kernel_loader.extensions.core.undeclared import Undeclared
 from kernel_loader.extensions.runtime.launcher import Launcher, has_launches
 from kernel_loader.op_builder.environment import SettingError
 
@@ -58,10 +58,8 @@ class Candidate:
             kind = type(function).__name__
             raise RefusalError(Refusal(f"load() returned a {kind}, not a callable", broken=True))
         fitted, contract = self._fit(call), self._contract
-        if isinstance(contract, Undeclared):
-            is_dual = "forward_ad" in call.features
-            return keeping_tangents(self.extension.name, fitted) if is_dual else fitted
-        if self._check_first_use and call.device not in self._trusted_on:
+        checked = self._check_first_use and call.device not in self._trusted_on
+        if checked and isinstance(contract, Contract):
             named = call.options if self._ours or self.launcher else _named_by(function, call)
             with self._lock():
                 self_check(self.extension, contract, self._fit, call, named, arguments)

@@ -22,7 +22,7 @@ from kernel_loader.extensions.core.contract import Contract
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.refusal import NoKernelError, RefusalError, reason_table
 from kernel_loader.extensions.core.torch_private import without_jit_tracing
-from kernel_loader.extensions.core.undeclared import Undeclared
+from kernel_loader.extensions.core.undeclared import Undeclared, keeping_tangents
 from kernel_loader.extensions.runtime.launcher import Launcher
 
 Function = Callable[..., Any]
@@ -133,6 +133,8 @@ class Router:
         route = route._replace(
             passed_over=_passed_over(route.name, call, verdicts), lasting=not is_capturing(call)
         )
+        if "forward_ad" in call.features and isinstance(self._contract, Undeclared):
+            route = route._replace(function=keeping_tangents(route.name, route.function))
         if local != call and self._contract.run_sharded is not None:
             function = functools.partial(self._contract.run_sharded, self._kernel)
             route = Route(route.name, function, sharded=True, lasting=route.lasting)
