@@ -43,8 +43,12 @@ def paged_attention(
     table = block_table.where(used & exists, 0)
     if blocks == 0:
         table, real = table[:, :0], real[:, :0]
+    seen, left = real, (options.get("window") or (-1, -1))[0]
+    if left >= 0:  # blocks that no query sees may have been freed
+        oldest = seq_lens[:, None].long() - q.shape[1] - left
+        seen = real & (torch.arange(real.shape[1], device=q.device) >= oldest)
     k, v = (
-        cache[table].flatten(1, 2).masked_fill(~real[:, :, None, None], 0)
+        cache[table].flatten(1, 2).masked_fill(~seen[:, :, None, None], 0)
         for cache in (k_cache, v_cache)
     )
     geometry = Geometry(q.shape[1], k.shape[1], q.device, real.new_ones(q.shape[:2]), real)

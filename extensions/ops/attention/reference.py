@@ -1,5 +1,6 @@
 """Attention in plain torch: every option on every device, in quadratic memory."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from kernel_loader.extensions.core.autocast import without_autocast
 from kernel_loader.extensions.core.empty import zeros_from
 from kernel_loader.extensions.ops.attention.dense import Geometry, attend_padded, both
 from kernel_loader.extensions.ops.attention.options import Window
+
+_LONGEST_CHAIN, _SHORT_CHAIN = 128, 64
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -82,15 +85,23 @@ def attend(
     return out.to(dtype).contiguous(), lse.to(lse_dtype)
 
 
+def _dots(q: Tensor, k: Tensor) -> Tensor:
+    """A GPU sums a product in one chain, whose error grows with its length."""
+    if q.shape[-1] <= _LONGEST_CHAIN:
+        return q @ k.mT
+    parts = zip(q.split(_SHORT_CHAIN, -1), k.split(_SHORT_CHAIN, -1), strict=True)
+    return functools.reduce(torch.add, (rows @ keys.mT for rows, keys in parts))
+
+
 def _scores(q: Tensor, k: Tensor, scale: float, softcap: float | None) -> Tensor:
     def capped(scores: Tensor) -> Tensor:
         return scores if softcap is None else softcap * torch.tanh(scores / softcap)
 
     if not torch.is_grad_enabled():
-        return capped(q @ k.mT * scale)
+        return capped(_dots(q, k) * scale)
     # What is not finite joins as a constant, so that a key with no weight cannot reach a gradient
     # as 0 * NaN. An infinity joins before the cap, which makes it finite.
-    plain = q.detach() @ k.detach().mT * scale
+    plain = _dots(q.detach(), k.detach()) * scale
     q, k = (x.masked_fill(~x.isfinite(), 0) for x in (q, k))
-    scores = capped(q @ k.mT * scale + plain.where(plain.isinf(), 0))
+    scores = capped(_dots(q, k) * scale + plain.where(plain.isinf(), 0))
     return scores + plain.where(plain.isnan(), 0)

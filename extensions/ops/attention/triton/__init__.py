@@ -32,9 +32,11 @@ class FlashAttentionTritonExtension(TritonKernels):
 
     def _priority_for(self, call: Call, machine: Machine) -> float:
         is_half_prefill = call.dtype != "float32" and call.size not in ("decode", "tiny")
-        wins = is_half_prefill and "window" in call.features and "dropout" not in call.features
-        if wins and call.device == "cuda":
-            return _ABOVE_TORCH
+        if call.device == "cuda" and is_half_prefill and "dropout" not in call.features:
+            gpu = machine.device("cuda", call.device_index)
+            is_hopper = gpu is not None and gpu.capability == (9, 0)
+            if "window" in call.features or ("packed" in call.features and is_hopper):
+                return _ABOVE_TORCH
         return super()._priority_for(call, machine)
 
     def _notes(self, call: Call, *args: Any, **options: Any) -> Iterator[str]:

@@ -109,11 +109,17 @@ def load_rows(rows, real, DIM: tl.constexpr, PAD: tl.constexpr, STRIDE: tl.const
 
 
 @triton.jit
-def load_tile(view, first, length, COUNT: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr):
-    """COUNT tokens from `first`."""
+def rows_from(view, first, length, COUNT: tl.constexpr):
+    """For COUNT tokens from `first`, a pointer to each and whether it is real."""
     steps = tl.arange(0, COUNT)
     rows = view[0] + first.to(tl.int64) * view[1] + steps.to(tl.int64) * view[1]
-    return load_rows(rows, steps < length - first, DIM, PAD)
+    return rows, steps < length - first
+
+
+@triton.jit
+def load_tile(view, first, length, COUNT: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr):
+    rows, real = rows_from(view, first, length, COUNT)
+    return load_rows(rows, real, DIM, PAD)
 
 
 @triton.jit
@@ -125,9 +131,9 @@ def store_tile(view, first, length, tile, DIM: tl.constexpr):
 
 
 @triton.jit
-def look_up(table, tokens, length, page, pages):
-    """Each token's block of a paged cache, its place in that block, and whether both exist."""
+def look_up(table, tokens, wanted, page, pages):
+    """Each token's block of a paged cache, its place in that block, and whether to read it."""
     entry = (tokens.to(tl.uint32) // page.to(tl.uint32)).to(tl.int32)
-    block = tl.load(table + entry, tokens < length, -1)
+    block = tl.load(table + entry, wanted, -1)
     real = (block >= 0) & (block < pages)
     return block.to(tl.int64), (tokens - entry * page).to(tl.int64), real

@@ -15,11 +15,13 @@ from kernel_loader.extensions.ops.attention.triton.addressing import (
     load_tile,
     locate,
     per_query,
+    rows_from,
     span,
     store_tile,
     view_of,
 )
 from kernel_loader.extensions.ops.attention.triton.scores import (
+    dots_of,
     dropped,
     edge_mask,
     logits_of,
@@ -120,7 +122,8 @@ def backward_queries(
         j = offset + tl.arange(0, STEP)[None, :]
         k_tile = load_tile(k_view, offset, count_k, STEP, D, PAD_D)
         v_tile = load_tile(v_view, offset, count_k, STEP, DV, PAD_DV)
-        dots = product(q_tile, tl.trans(k_tile))
+        q_rows = rows_from(q_view, first, count_q, OWN)
+        dots = dots_of(q_tile, k_tile, q_rows, rows_from(k_view, offset, count_k, STEP), D)
         logits, slope = logits_of(dots, scoring, steepness, i + (count_k - count_q) - j)
         if is_edge:
             values = edge_mask(scoring, i, j, count_q, count_k, mask, mask_query, mask_key, offset)
@@ -189,7 +192,8 @@ def backward_keys(
         delta = tl.load(peaks + 2 * queries, real, 0.0)[None, :]
 
         steepness = steepness_of(scoring, slopes_batch, sequence, head)
-        dots = product(k_tile, tl.trans(q_tile))
+        k_rows = rows_from(k_view, first, count_k, OWN)
+        dots = dots_of(k_tile, q_tile, k_rows, rows_from(q_view, offset, count_q, STEP), D)
         logits, slope = logits_of(dots, scoring, steepness, i + (count_k - count_q) - j)
         if is_edge:
             values = edge_mask(

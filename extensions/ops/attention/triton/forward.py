@@ -20,12 +20,14 @@ from kernel_loader.extensions.ops.attention.triton.addressing import (
     locate,
     look_up,
     per_query,
+    rows_from,
     span,
     store_tile,
     view_of,
 )
 from kernel_loader.extensions.ops.attention.triton.guards import assert_no_page_fault, page_fault
 from kernel_loader.extensions.ops.attention.triton.scores import (
+    dots_of,
     dropped,
     edge_mask,
     is_visible,
@@ -86,19 +88,25 @@ def _accumulate(peak, total, weighted, logits, v, scoring, sequence, head, i, j)
 
 @triton.jit
 def _load_keys(
-    k, v, table, paging, first, length, STEP: tl.constexpr,
+    k, v, table, paging, scoring, queries, first, length, STEP: tl.constexpr,
     D: tl.constexpr, PAD_D: tl.constexpr, K_STRIDE: tl.constexpr,
     DV: tl.constexpr, PAD_DV: tl.constexpr, V_STRIDE: tl.constexpr,
 ):
     if table is None:
-        k_tile = load_tile(k, first, length, STEP, D, PAD_D)
+        k_rows, real = rows_from(k, first, length, STEP)
+        k_tile = load_rows(k_rows, real, D, PAD_D)
         v_tile = load_tile(v, first, length, STEP, DV, PAD_DV)
     else:
         page, pages, k_block, v_block = paging
-        block, offset, real = look_up(table, first + tl.arange(0, STEP), length, page, pages)
-        k_tile = load_rows(k[0] + (block * k_block + offset * k[1]), real, D, PAD_D, K_STRIDE)
+        tokens = first + tl.arange(0, STEP)
+        wanted = tokens < length
+        if scoring.left is not None:  # blocks that no query sees may have been freed
+            wanted = wanted & (tokens >= length - queries - scoring.left)
+        block, offset, real = look_up(table, tokens, wanted, page, pages)
+        k_rows = k[0] + (block * k_block + offset * k[1])
+        k_tile = load_rows(k_rows, real, D, PAD_D, K_STRIDE)
         v_tile = load_rows(v[0] + (block * v_block + offset * v[1]), real, DV, PAD_DV, V_STRIDE)
-    return k_tile, v_tile
+    return k_tile, v_tile, k_rows, real
 
 
 @kernel
@@ -138,7 +146,8 @@ def prefill(
         visits = own_visits(
             visits, sequence, head, block, heads, blocks, mask_batch, mask_head, count_k, STEP
         )
-    q_tile = load_tile(q_view, first, count_q, OWN, D, PAD_D)
+    q_rows = rows_from(q_view, first, count_q, OWN)
+    q_tile = load_rows(q_rows[0], q_rows[1], D, PAD_D)
     steepness = steepness_of(scoring, slopes_batch, sequence, head)
     rows = first + tl.arange(0, OWN)
     i = rows[:, None]
@@ -149,8 +158,8 @@ def prefill(
     for n in range(visit_count(band, visits)):
         offset, is_edge = visit(band, visits, n, STEP)
         j = offset + tl.arange(0, STEP)[None, :]
-        k_tile, v_tile = _load_keys(
-            k_view, v_view, table, paging, offset, count_k, STEP,
+        k_tile, v_tile, k_rows, k_real = _load_keys(
+            k_view, v_view, table, paging, scoring, count_q, offset, count_k, STEP,
             D, PAD_D, K_STRIDE, DV, PAD_DV, V_STRIDE,
         )
         if mask is not None:  # loaded after the product, it would force its layout on softmax
@@ -159,7 +168,7 @@ def prefill(
                 values = edge_mask(
                     scoring, i, j, count_q, count_k, mask, mask_query, mask_key, offset
                 )
-        dots = product(q_tile, tl.trans(k_tile))
+        dots = dots_of(q_tile, k_tile, q_rows, (k_rows, k_real), D, K_STRIDE)
         logits, _ = logits_of(dots, scoring, steepness, i + (count_k - count_q) - j)
         if is_edge:
             if mask is None:
@@ -221,7 +230,8 @@ def decode(
         table += sequence * table_batch
     if mask is not None:
         mask += sequence * mask_batch + head * mask_head
-    q_tile = load_rows(q_view[0] + tokens.to(tl.int64) * q_view[1], real, D, PAD_D)
+    q_rows = (q_view[0] + tokens.to(tl.int64) * q_view[1], real)
+    q_tile = load_rows(q_rows[0], real, D, PAD_D)
     steepness = steepness_of(scoring, slopes_batch, sequence, head)
 
     peak, total = tl.full([OWN], -float("inf"), tl.float32), tl.zeros([OWN], tl.float32)
@@ -232,11 +242,11 @@ def decode(
         j = offset + tl.arange(0, STEP)[None, :]
         values = edge_mask(scoring, i, j, count_q, count_k, mask, mask_query, mask_key, offset)
         if True if mask is None else tl.max(shows(values).to(tl.int32)) != 0:
-            k_tile, v_tile = _load_keys(
-                k_view, v_view, table, paging, offset, count_k, STEP,
+            k_tile, v_tile, k_rows, k_real = _load_keys(
+                k_view, v_view, table, paging, scoring, count_q, offset, count_k, STEP,
                 D, PAD_D, K_STRIDE, DV, PAD_DV, V_STRIDE,
             )
-            dots = product(q_tile, tl.trans(k_tile))
+            dots = dots_of(q_tile, k_tile, q_rows, (k_rows, k_real), D, K_STRIDE)
             logits, _ = logits_of(dots, scoring, steepness, i + (count_k - count_q) - j)
             logits = masked(logits, values)
             peak, total, weighted = _accumulate(

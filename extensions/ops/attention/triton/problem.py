@@ -89,7 +89,8 @@ class Problem:
         )  # fmt: skip
         is_busy = not (options.mask is None and slopes is None and options.seed is None)
         width, is_half = max(pad_d, self._pad_dv), q.element_size() == 2
-        self._kind = (self.gpu, width, is_half, is_busy, self.group, pages.table is not None)
+        is_paged, is_capped = pages.table is not None, bool(options.softcap)
+        self._kind = (self.gpu, width, is_half, is_busy, self.group, is_paged, is_capped)
 
     @property
     def is_decoding(self) -> bool:

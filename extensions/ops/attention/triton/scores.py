@@ -15,6 +15,7 @@ import triton.language as tl
 from kernel_loader.extensions.shared.triton.functions import tanh
 
 _LARGEST = tl.constexpr(3.4e38)
+_LONGEST_CHAIN, _CHAIN = tl.constexpr(64), tl.constexpr(32)
 
 
 class Scoring(NamedTuple):
@@ -62,6 +63,26 @@ def _in_float32(x: float) -> float:
 def product(a, b, onto=None):
     """Accumulated in float32, and never in TF32."""
     return tl.dot(a.to(b.dtype), b, onto, input_precision="ieee")
+
+
+@triton.jit
+def dots_of(tile, others, rows, other_rows, DIM: tl.constexpr, OTHER_STRIDE: tl.constexpr = 1):
+    """Each row of a tile times each of the others, with the same bits whichever comes first.
+
+    A float32 product is one chain of additions, whose error grows with its length. So wide heads
+    are read again from their `rows`, in parts. Cutting the tiles instead would spill registers.
+    """
+    if tile.dtype == tl.float32 and DIM > _LONGEST_CHAIN:
+        dots = tl.zeros([tile.shape[0], others.shape[0]], tl.float32)
+        for first in range(0, DIM, _CHAIN):
+            columns = (first + tl.arange(0, _CHAIN))[None, :]
+            own = tl.load(rows[0][:, None] + columns, rows[1][:, None] & (columns < DIM), 0.0)
+            pointers = other_rows[0][:, None] + columns.to(tl.int64) * OTHER_STRIDE
+            other = tl.load(pointers, other_rows[1][:, None] & (columns < DIM), 0.0)
+            dots = tl.fma(product(own, tl.trans(other)), 1.0, dots)  # `+` would join the chains
+    else:
+        dots = product(tile, tl.trans(others))
+    return dots
 
 
 @triton.jit

@@ -25,6 +25,7 @@ class Kind(NamedTuple):
     is_busy: bool  # a mask, ALiBi or dropout takes registers of its own
     group: int
     is_indirect: bool  # whether keys are found through a block table
+    is_capped: bool = False
 
 
 # By width. These are the largest for which the compiler spills no register, with the shared memory
@@ -47,6 +48,9 @@ _HALF = {
         "backward_keys": {64: (128, 32, 4, 1), 128: (64, 32, 4, 1), 256: (64, 16, 4, 1)},
     },
 }
+# These were 6 to 9% faster on an H100, on windows and packed rows. The second spills a few
+# registers, and twice as many with a softcap.
+_TIMED = {("sm90", "prefill", 128): (64, 64, 4, 3), ("sm90", "backward_keys", 128): (64, 32, 4, 3)}
 # Without matrix instructions, a thread holds whole rows of both factors of a product.
 _FLOAT32 = {64: (32, 32, 8, 2), 128: (32, 16, 8, 2), 256: (16, 16, 4, 2)}
 # fmt: on
@@ -102,6 +106,8 @@ def _for_direct_loads(kind: Kind) -> Tile:
         return Tile(*_FLOAT32[width])
     family = "amd" if gpu.is_amd else "sm90" if gpu.arch == "sm90" else "nvidia"
     tile = Tile(*_HALF[family][kind.kernel][width])
+    if not (kind.is_capped and kind.kernel == "backward_keys"):
+        tile = Tile(*_TIMED.get((family, kind.kernel, width), tile))
     if kind.is_busy and (kind.kernel, width) != ("prefill", 128):  # which has registers to spare
         return tile._replace(step=max(tile.step // 2, _LEAST))
     return tile

@@ -56,6 +56,6 @@ def has_wide_stores(kernel):
     return bool(re.search(f"{nvidia}|(global|buffer)_store_dwordx4", assembly(kernel)))
 
 
-def assert_fits(kernel, target):
-    assert spilled_bytes(kernel) == 0, f"{kernel.name} spills registers"
+def assert_fits(kernel, target, spills=0):
+    assert spilled_bytes(kernel) <= spills, f"{kernel.name} spills registers"
     assert kernel.metadata.shared <= TARGETS[target].shared_bytes, kernel.name

@@ -34,8 +34,8 @@ def dense(dim, queries=48, keys=80, batch=2, **options):
     return attention_case(f"head_{dim}", batch, queries, keys, (8, 2), dim, **options)
 
 
-def assert_is_fast(kernel, target):
-    assert_fits(kernel, target)
+def assert_is_fast(kernel, target, spills=0):
+    assert_fits(kernel, target, spills)
     assert has_wide_loads(kernel), kernel.name
     if target != "gfx942":  # whose matrix units leave a thread 8 adjacent bytes
         assert has_wide_stores(kernel) and "cp.async.cg" in assembly(kernel), kernel.name
@@ -59,8 +59,9 @@ def test_training_fits_and_uses_the_matrix_units(compiled_for, target, dim):
         ("gfx942", dense(64, attn_mask=lambda draw: draw(48, 80), causal=True), "float16"),
         ("sm80", dense(40, dropout_p=0.1, alibi_slopes=lambda draw: draw(8)), "float16"),
         ("sm80", dense(64, causal=True, return_lse=True), "float32"),
+        ("sm90", dense(128, causal=True), "float32"),
     ],
-    ids=["bool mask", "float mask", "dropout and alibi", "float32"],
+    ids=["bool mask", "float mask", "dropout and alibi", "float32", "wide float32"],
 )
 def test_other_options_fit(compiled_for, target, case, dtype):
     kernels = compiled_for(target)
@@ -105,9 +106,10 @@ def test_no_length_recompiles_packed_sequences(compiled_for):
     arguments = packed_case("packed", [60], [60], (8, 2), 128, causal=True).arguments("bfloat16")
     load(TRITON)(**with_grad(arguments, "q") | unread)
     assert compiled(kernels) == sorted([*TRAINING, "check_sequences", "check_sequences"])
-    for kernel in kernels:
+    for kernel in kernels:  # of the two tiles that won on an H100, one spills
         if kernel.name in TRAINING:
-            assert_is_fast(kernel, "sm90")
+            assert_is_fast(kernel, "sm90", spills=56 * (kernel.name == "backward_keys"))
+            assert kernel.metadata.num_warps == (8 if kernel.name == "backward_queries" else 4)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -58,10 +58,7 @@ def _large_float32_tiles(request, monkeypatch):
     [(c, d) for c in SERVED for d in c.dtypes if d == "float32" or c.name in IN_HALF],
     ids=str,
 )
-def test_matches_float64(case, dtype, request):
-    if case.name == "large_scores_one_query":
-        reason = "tl.dot sums in one run, and torch's product for one query in several"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_matches_float64(case, dtype):
     grad = [name for name in case.grad if name != "attn_mask"]
     decodes = case.name.startswith("decode")  # only a call with no gradient splits its keys
     assert_conforms(TRITON, case.arguments(dtype), dtype, () if decodes else grad)

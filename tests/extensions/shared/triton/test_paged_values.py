@@ -18,6 +18,7 @@ from kernel_loader.extensions.ops.attention.samples.cache_write import write_cas
 from kernel_loader.extensions.ops.attention.samples.paged import paged_case
 from tests.extensions.ops.attention.gpus.gpu_cases import examples
 from tests.extensions.ops.attention.gpus.pretend import load
+from tests.extensions.ops.attention.test_freed_blocks import assert_ignores_freed_blocks
 from tests.extensions.shared.triton.watching import Launches, Touched, poison_new_memory
 from tests.support.conformance import assert_conforms
 from tests.support.operators import Operators
@@ -84,6 +85,11 @@ def test_random_calls_match_float64(data):
     )
     dtype = data.draw(st.sampled_from(["float32", "bfloat16", "float16"]))
     assert_conforms(PAGED, case.arguments(dtype), dtype)
+
+
+@each_kernel
+def test_blocks_that_have_left_the_window_may_hold_anything(queries):
+    assert_ignores_freed_blocks(load(PAGED), queries)
 
 
 def test_more_splits_than_are_merged_at_once(monkeypatch):
