@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kernel_loader.extensions.core.arguments import Finite
 from kernel_loader.extensions.core.autocast import Casts, promote
@@ -19,6 +20,8 @@ from kernel_loader.extensions.core.rows import (
     widened,
 )
 from kernel_loader.extensions.ops.norms import ADD_RMS_NORM, LAYER_NORM, RMS_NORM
+
+_VECTOR = 4  # elements
 
 
 @LAYER_NORM.reference
@@ -44,9 +47,9 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: Finite = 1e-6) -> Ten
     if x.numel() == 0:
         return zeros_from(x.shape, x.dtype, x, weight)
     if _has_dtype(weight, x):  # fused or not, torch sums in float32
-        return torch.rms_norm(x, x.shape[-1:], weight, eps)
+        return _torch_rms_norm(x, weight, eps)
     wide = widened(x)
-    return F.rms_norm(wide, x.shape[-1:], _like(wide, weight), eps).to(x.dtype)
+    return _torch_rms_norm(wide, _like(wide, weight), eps).to(x.dtype)
 
 
 @ADD_RMS_NORM.reference
@@ -55,6 +58,22 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     total = x + residual
     return rms_norm(total, weight, eps), total
+
+
+def _torch_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Where its GPU kernel cannot load whole vectors, one infinity makes a whole row NaN."""
+    if x.is_cuda:
+        if x.shape[-1] % _VECTOR or x.dtype == torch.float64:
+            wide = widened(x)
+            normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+            return (normed if weight is None else normed * weight).to(x.dtype)
+        if not is_compiling():
+            x, weight = _on_a_vector(x), None if weight is None else _on_a_vector(weight)
+    return torch.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def _on_a_vector(x: Tensor) -> Tensor:
+    return x.clone() if x.storage_offset() % _VECTOR else x
 
 
 def _has_dtype(parameter: Tensor | None, x: Tensor) -> bool:

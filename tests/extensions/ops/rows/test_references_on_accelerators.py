@@ -15,11 +15,14 @@ from kernel_loader._dispatch.settings import Settings
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.checking.accuracy import mismatches, with_grad
 from kernel_loader.extensions.core.checking.case import KERNEL_DTYPES, Draw, GpuBenchmark
+from kernel_loader.extensions.core.checking.row_samples import not_finite
 from kernel_loader.extensions.ops import norms
+from kernel_loader.extensions.ops.norms.contract import rms_norm
 from kernel_loader.extensions.ops.rotary.contract import _turned
 from tests.extensions.ops.rows.calls import each_op, load, random_arguments
 from tests.support import machines
 from tests.support.conformance import assert_conforms, samples_of
+from tests.support.disguise import GpuFunctions, on
 from tests.support.operators import Operators
 
 SOFTMAX = "scaled_masked_softmax"
@@ -139,9 +142,10 @@ def test_the_softmax_reference_has_a_second_derivative():
     assert torch.autograd.gradgradcheck(lambda x, mask: kernel(x, mask, 0.7, True), leaves)
 
 
-def first_choice(op, device, features=(), dtype="bfloat16"):
+def first_choice(op, device, features=(), dtype="bfloat16", size=None):
     host = machines.machine(device, packages={"triton": "3.7.1"})
-    verdicts = rank(REGISTRY.extensions(op), Settings(), host, Call("cuda", 0, dtype, features))
+    call = Call("cuda", 0, dtype, features, size=size)
+    verdicts = rank(REGISTRY.extensions(op), Settings(), host, call)
     return next(v.extension.name for v in verdicts if not v.refusals).removeprefix(f"{op}_")
 
 
@@ -156,6 +160,40 @@ def test_triton_ranks_first_unless_torch_has_one_kernel(op, fused, monkeypatch):
     assert first_choice(op, machines.A100, dtype="float64") == "reference"
     if op.endswith("norm"):
         assert first_choice(op, machines.A100, ("mixed_dtypes",)) == "triton"
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+def test_a_large_norm_with_no_gradient_goes_to_triton(op, monkeypatch):
+    monkeypatch.setattr(norms, "_torch_fuses_rms_norm", lambda: True)
+    assert first_choice(op, machines.H100, size="large") == "triton"
+    assert first_choice(op, machines.H100, ("backward",), size="large") == "reference"
+    assert first_choice(op, machines.H100, size="medium") == "reference"
+
+
+def cuda_rms_norm(x, shape, weight, eps):
+    """Where it cannot load four elements at once, it finds the mean and the variance first."""
+    offsets = (tensor.storage_offset() for tensor in (x, weight) if tensor is not None)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    squares = wide.square().mean(-1, keepdim=True)
+    if x.dtype == torch.float64 or any(count % 4 for count in (*shape, *offsets)):
+        mean = wide.mean(-1, keepdim=True)
+        squares = (wide - mean).square().mean(-1, keepdim=True) + mean.square()
+    return (wide * (squares + eps).rsqrt() * (1 if weight is None else weight)).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [*KERNEL_DTYPES, "float64"])
+@pytest.mark.parametrize(("width", "shifted"), [(37, ""), (36, ""), (36, "x"), (36, "weight")])
+def test_an_infinity_does_not_spoil_its_row_of_rms_norm_on_a_gpu(dtype, width, shifted):
+    def on_a_gpu(x, weight):
+        with GpuFunctions({torch.rms_norm: cuda_rms_norm}):
+            return rms_norm(on("cuda", x), on("cuda", weight)).as_subclass(torch.Tensor)
+
+    draw = Draw(0, getattr(torch, dtype))
+    arguments = {"x": not_finite(draw)[:, :width].contiguous(), "weight": draw(width)}
+    if shifted:
+        x = arguments[shifted]
+        arguments[shifted] = torch.cat([draw(1), x.flatten()])[1:].view_as(x)
+    assert not mismatches(on_a_gpu, samples_of("rms_norm").formula, arguments, dtype)
 
 
 @each_op
