@@ -33,6 +33,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         without_autocast("cpu"),
         without_autocast(device.type),
         _with_math_attention(),
+        _allowing_waits(),
         _keeping_random_state(device),
     ):
         yield
@@ -54,6 +55,16 @@ def _with_math_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_math_sdp(enabled)
+
+
+@contextlib.contextmanager
+def _allowing_waits() -> Iterator[None]:
+    """Comparing results waits for the GPU, which the sync debug mode would call a fault."""
+    with contextlib.ExitStack() as restore:
+        if torch.cuda.is_initialized() and (mode := torch.cuda.get_sync_debug_mode()):
+            restore.callback(torch.cuda.set_sync_debug_mode, mode)
+            torch.cuda.set_sync_debug_mode("default")
+        yield
 
 
 @contextlib.contextmanager

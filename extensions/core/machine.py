@@ -7,7 +7,9 @@ import importlib.metadata
 import importlib.util
 import os
 import pathlib
+import shutil
 import sys
+import sysconfig
 from typing import Any, NamedTuple
 
 ACCELERATOR_TYPES = ("cuda", "xpu", "mps", "npu", "xla")
@@ -80,6 +82,29 @@ class Machine:
         import torch
 
         return torch.backends.cuda.is_flash_attention_available()
+
+    @functools.cached_property
+    def cudnn_version(self) -> int | None:
+        """Such as 91501 for 9.15.1; None if torch has no cuDNN that loads."""
+        import torch
+
+        try:
+            version: int | None = torch.backends.cudnn.version()
+        except RuntimeError:
+            return None
+        return version
+
+    @property
+    def lacks_for_c_modules(self) -> str | None:
+        """What Triton would miss on Linux to build a Python module, looked for as it does."""
+        if "CC" in os.environ:  # which may bring headers of its own
+            return None
+        if not (shutil.which("gcc") or shutil.which("clang")):
+            return "a C compiler"
+        scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+        has_header = pathlib.Path(sysconfig.get_path("include", scheme), "Python.h").exists()
+        may_have = has_header or os.environ.keys() & {"CPATH", "C_INCLUDE_PATH"}
+        return None if may_have else "Python's headers"
 
     @property
     def platform(self) -> str:

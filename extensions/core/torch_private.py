@@ -151,14 +151,12 @@ def constant_result(function: _Function) -> _Function:
 # Autograd.
 
 may_hook_saved_tensors: Callable[[], bool] = _core._autograd._saved_tensors_hooks_is_enabled
+_saved_tensor_hooks: Any = getattr(_core._autograd, "_top_saved_tensors_default_hooks", None)
+_CHECKPOINTING = "torch.utils.checkpoint"  # whose hooks make each tensor again as it was
 
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def backward_keeps_graph() -> bool:
-    return bool(_core._autograd._get_current_graph_task_keep_graph())
 
 
 def is_in_autograd_function() -> bool:
@@ -194,8 +192,21 @@ def is_torchs_checkpoint(context: Any) -> bool:
     return bool(context._forward_cls.__module__ == "torch.utils.checkpoint")
 
 
-def has_saved_tensor_hooks() -> bool:
-    return _core._autograd._top_saved_tensors_default_hooks(False) is not None
+def may_be_recomputed() -> bool:
+    """True in a checkpointed forward pass and in its recomputation. Needs torch 2.8."""
+    return _saved_tensor_hooks(False) is not None or is_in_autograd_function() or is_in_backward()
+
+
+def saved_tensors_may_move() -> bool:
+    """Whether hooks get what is saved for backward, and may return it with other strides."""
+    if _saved_tensor_hooks is not None:
+        hooks = _saved_tensor_hooks(False)
+        return hooks is not None and getattr(hooks[1], "__module__", "") != _CHECKPOINTING
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in use"):
+            return False
+    except RuntimeError:
+        return True
 
 
 # Attention.

@@ -22,8 +22,13 @@ XLA_ON_CPU = Device("xla", 0, "CPU", arch="CPU")
 class MadeUpMachine(Machine):
     """Devices of one type are numbered in the order given. `errors` are by device type."""
 
-    def __init__(self, *devices, packages=(), errors=(), platform="linux", matrix_units=False):
+    lacks_for_c_modules = None
+
+    def __init__(
+        self, *devices, packages=(), errors=(), platform="linux", matrix_units=False, cudnn=92600
+    ):
         super().__init__()
+        self.cudnn_version = cudnn
         self._devices = devices
         self._packages = {_normal(name): version for name, version in dict(packages).items()}
         self._errors = dict(errors)

@@ -1,5 +1,6 @@
 """The base class of extensions that are written in Triton."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,18 @@ from kernel_loader.extensions.core.bases.hardware_check import HardwareCheck
 from kernel_loader.extensions.core.machine import Machine, this_machine
 from kernel_loader.extensions.core.refusal import Refusal
 from kernel_loader.op_builder.environment import read_switch
+
+
+def launcher_refusals(machine: Machine) -> Iterator[Refusal]:
+    """Triton builds the code that starts its kernels, in C. On Windows it brings a compiler."""
+    if machine.platform != "linux" or not machine.device_count("cuda"):
+        return
+    knobs = sys.modules.get("triton.knobs")
+    if read_switch("TRITON_INTERPRET", False) or (knobs and knobs.build.impl):
+        return
+    if missing := machine.lacks_for_c_modules:
+        fix = "install gcc and Python's development package, or set CC"
+        yield Refusal(f"Triton needs {missing} to build its launcher", fix)
 
 
 class _TritonExtension(HardwareCheck):
@@ -33,6 +46,7 @@ class _TritonExtension(HardwareCheck):
         yield from super()._machine_refusals(machine)
         if not read_switch("KERNEL_LOADER_JIT", True):
             yield Refusal("Triton compiles at run time, which KERNEL_LOADER_JIT=0 forbids")
+        yield from launcher_refusals(machine)
 
     def _hardware_refusals(self, machine: Machine) -> Iterator[Refusal]:
         if machine.package_version("triton", module="triton") is None:

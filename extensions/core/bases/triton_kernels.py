@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from kernel_loader.extensions.core.bases.builtin import BuiltinExtension
+from kernel_loader.extensions.core.bases.triton import launcher_refusals
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError
@@ -46,6 +47,7 @@ class TritonKernels(BuiltinExtension):
         yield from super()._machine_refusals(machine)
         if not read_switch("KERNEL_LOADER_JIT", True):
             yield Refusal("it compiles at run time, which KERNEL_LOADER_JIT=0 forbids")
+        yield from launcher_refusals(machine)
 
     def _call_refusals(self, call: Call, machine: Machine) -> Iterator[Refusal]:
         yield from super()._call_refusals(call, machine)

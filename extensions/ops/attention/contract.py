@@ -30,6 +30,7 @@ from kernel_loader.extensions.core.waiting import checks_by_itself
 from kernel_loader.extensions.ops.attention import FLASH_ATTENTION, launches  # noqa: F401
 from kernel_loader.extensions.ops.attention.options import (
     FEW_KEYS,
+    MOST_SEQUENCES,
     AnyWindow,
     attention_size,
     check_heads,
@@ -150,6 +151,8 @@ def _check(
     limits: dict[str, Any] = {"head_dims": (dim, value_dim)}
     if size == "short" and queries > _FEW_QUERIES and q.is_cpu:
         limits["shapes"] = "many_queries"  # finer than the size that `tune` keeps
+    elif mode_bound and size is not None and batch > MOST_SEQUENCES:
+        limits["shapes"] = "many_sequences"
     return Facts(features, size, limits, values, views, growth, state)
 
 

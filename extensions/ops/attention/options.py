@@ -13,6 +13,7 @@ from kernel_loader.extensions.core.modes import wants_grad
 
 Window = tuple[int, int]  # keys to the left and right; -1 is unbounded
 FEW_KEYS = 256
+MOST_SEQUENCES = 65535  # vendors' CUDA kernels make them a side of their grid
 
 
 def attention_size(queries: int, keys: int) -> str:

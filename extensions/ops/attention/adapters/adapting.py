@@ -22,6 +22,8 @@ _SMALLEST_SCALE = 1e-30  # anything less may be zero once a kernel holds it in f
 _FEW_QUERIES = 16
 LARGEST_OFFSET = 1024.0  # of a row of a float mask, before the row is moved back to zero
 
+is_exporting = getattr(torch.compiler, "is_exporting", is_compiling)  # torch 2.6 cannot tell
+
 
 def adapt(
     attend: Attend,

@@ -19,7 +19,7 @@ def as_bias(mask: Tensor, dtype: torch.dtype, keys: int, pad_rows: bool) -> Tens
         mask = (mask - top * (top.abs() > LARGEST_OFFSET)).to(dtype)
     if mask.shape[3] != keys:
         mask = mask.expand(-1, -1, -1, keys)
-    if not _is_loadable(mask, pad_rows):
+    if not is_loadable(mask, pad_rows):
         mask = mask.contiguous() if pad_rows else mask.clone(memory_format=torch.contiguous_format)
         mask = pad(mask, (0, _VECTOR - keys % _VECTOR)) if pad_rows else mask
     if mask.dtype == torch.bool:
@@ -27,7 +27,7 @@ def as_bias(mask: Tensor, dtype: torch.dtype, keys: int, pad_rows: bool) -> Tens
     return mask[..., :keys]
 
 
-def _is_loadable(mask: Tensor, pad_rows: bool) -> bool:
+def is_loadable(mask: Tensor, pad_rows: bool) -> bool:
     if is_compiling():  # a test of the length would fix the graph to it
         return False
     if mask.dtype == torch.bool:  # the conversion makes a dense tensor, in the same order

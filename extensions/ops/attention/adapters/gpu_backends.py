@@ -43,6 +43,11 @@ class _VendorAttention(GpuAttention):
         return _BELOW_TRITON if copies_a_cache else self.priority
 
 
+def _too_many_sequences(call: Call) -> Iterator[str]:
+    if "many_sequences" in call.limit("shapes"):
+        yield "does not support more than 65,535 sequences"
+
+
 class FlashAttentionTorchCudaExtension(_VendorAttention):
     """cuDNN, the flash kernel and the efficient one, which every CUDA build of torch holds."""
 
@@ -80,6 +85,7 @@ class FlashAttentionDaoCudaExtension(_VendorAttention):
     _requires = (dao.AnyGeneration(), dao.FA2.gpu)
 
     def _limits(self, call: Call, machine: Machine) -> Iterator[str]:
+        yield from _too_many_sequences(call)
         verdicts = dao.judge(call, machine)
         if all(verdicts.values()):
             for reasons in verdicts.values():
@@ -130,6 +136,7 @@ class FlashAttentionXformersCudaExtension(_VendorAttention):
 
     def _limits(self, call: Call, machine: Machine) -> Iterator[str]:
         has, gpu, widest = set(call.features), dao.gpu_of(call, machine), dao.widest_head(call)
+        yield from _too_many_sequences(call)
         if call.size is None:
             yield f"does not support {dao.TRACING}"
         if "window" in has and "causal" not in has:

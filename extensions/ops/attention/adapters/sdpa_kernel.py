@@ -1,5 +1,6 @@
 """One call of torch's attention, with its inputs in the form that a fused kernel takes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.requirements import release
-from kernel_loader.extensions.core.torch_private import constant_result
+from kernel_loader.extensions.ops.attention.adapters import sdpa_cuda
 from kernel_loader.extensions.ops.attention.adapters.adapting import (
     fold_groups,
     has_few_queries,
@@ -18,7 +19,9 @@ from kernel_loader.extensions.ops.attention.adapters.adapting import (
     round_up,
     widen,
 )
-from kernel_loader.extensions.ops.attention.adapters.torch_limits import reach_of
+from kernel_loader.extensions.ops.attention.adapters.bias import is_loadable
+from kernel_loader.extensions.ops.attention.adapters.pieces import attend_in_pieces
+from kernel_loader.extensions.ops.attention.dense import Geometry
 
 QUADRATIC = "only torch's math kernel applies, whose memory grows with the square of the length"
 _TORCH = release(torch.__version__)
@@ -39,6 +42,38 @@ def attend(
     kernel: Callable[..., Tensor] | None = None,
 ) -> Tensor:
     """Takes and returns `(B, S, H, D)`. `kernel` stands in for torch's, for `explain`."""
+    if not q.is_cuda:
+        return _attend(scale, is_causal, dropout_p, kernel, q, k, v, mask)
+    drops = dropout_p > 0 and not sdpa_cuda.flash_serves(q, mask, dropout_p)
+    piece = functools.partial(_attend_piece, scale, is_causal, dropout_p, kernel)
+    return attend_in_pieces(piece, q, k, v, mask, is_causal, drops)
+
+
+def _attend_piece(
+    scale: float,
+    causal: bool,
+    dropout_p: float,
+    kernel: Callable[..., Tensor] | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
+    if causal and q.shape[1] != k.shape[1]:  # torch aligns to the top left
+        mask, causal = Geometry(q.shape[1], k.shape[1], q.device).visible(True, None), False
+    return _attend(scale, causal, dropout_p, kernel, q, k, v, mask)
+
+
+def _attend(
+    scale: float,
+    is_causal: bool,
+    dropout_p: float,
+    kernel: Callable[..., Tensor] | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
     batch, queries, heads, dim = q.shape
     _, keys, kv_heads, value_dim = v.shape
     device, eager = q.device.type, not is_compiling()
@@ -57,7 +92,7 @@ def attend(
         q, k, v = _in_rows(q), _in_rows(k), _in_rows(v)
 
     fold = heads != kv_heads and not is_causal and has_few_queries(q)
-    if heads != kv_heads and not fold and not _fuses_groups(q, mask):
+    if heads != kv_heads and not fold and not _fuses_groups(q, mask, dropout_p):
         k, v = repeat_heads(k, heads), repeat_heads(v, heads)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if fold:
@@ -68,7 +103,11 @@ def attend(
         k, v = (x.clone(memory_format=torch.contiguous_format) for x in (k, v))
 
     # The operator itself: `override_sdpa` replaces the function in torch.nn.functional.
-    out: Tensor = (kernel or torch.ops.aten.scaled_dot_product_attention.default)(
+    run = kernel or torch.ops.aten.scaled_dot_product_attention.default
+    if device == "cuda" and kernel is None:
+        chooses = sdpa_cuda.must_choose(q, k, v, mask, is_causal, dropout_p)
+        run = functools.partial(sdpa_cuda.attend, sdpa_cuda.chosen_kernel if chooses else run)
+    out: Tensor = run(
         q,
         k,
         v,
@@ -95,6 +134,10 @@ def choice(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **arguments: An
         return f"torch does not say which kernel it runs on {device}"
     if device != "cpu" and not this_machine().device_count(device):
         return f"torch cannot say which kernel it would run: this machine has no {device} device"
+    causal, dropout_p = arguments["is_causal"], arguments["dropout_p"]
+    if device == "cuda" and sdpa_cuda.must_choose(q, k, v, mask, causal, dropout_p):
+        name = "flash" if sdpa_cuda.flash_serves(q, mask, dropout_p) else "efficient"
+        return f"calls torch's {name} kernel, as the one that torch may choose has a fault here"
     try:
         chosen = SDPBackend(torch._fused_sdp_choice(q, k, v, mask, **arguments))
     except RuntimeError as error:
@@ -108,7 +151,9 @@ def _fitted_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
     # Only the CPU kernel takes a float32 mask beside another dtype, and it misreads one in float64.
     if mask.is_floating_point() and (not q.is_cpu or q.dtype == torch.float64):
         mask = mask.to(q.dtype)
-    return mask if q.is_cpu and mask.stride(3) == 1 else mask.expand(-1, -1, -1, keys).contiguous()
+    is_ready = q.is_cuda and mask.shape[3] == keys and is_loadable(mask, pad_rows=True)
+    fits = is_ready or (q.is_cpu and mask.stride(3) == 1)
+    return mask if fits else mask.expand(-1, -1, -1, keys).contiguous()
 
 
 def _float_mask(mask: Tensor | None, is_causal: bool, q: Tensor, keys: int) -> Tensor:
@@ -138,21 +183,8 @@ def _in_rows(x: Tensor) -> Tensor:
     return x if fits else x.clone(memory_format=torch.contiguous_format)
 
 
-def _fuses_groups(q: Tensor, mask: Tensor | None) -> bool:
+def _fuses_groups(q: Tensor, mask: Tensor | None, dropout_p: float) -> bool:
     """Elsewhere, `enable_gqa` may send the call to the quadratic kernel."""
     if q.is_cuda:
-        return mask is None and q.dtype.itemsize == 2 and q.shape[3] <= _flash_head(q.device.index)
+        return sdpa_cuda.flash_serves(q, mask, dropout_p)
     return q.device.type in ("cpu", "xpu") and _TORCH >= (2, 9)
-
-
-@constant_result
-def _flash_head(index: int) -> int:
-    """The widest head that torch's flash kernel takes in any call; 0 if it is absent or off."""
-    machine = this_machine()
-    device = machine.device("cuda", index)
-    if device is None or not (machine.torch_has_flash and torch.backends.cuda.flash_sdp_enabled()):
-        return 0
-    if device.capability is None:
-        return 256
-    reach = reach_of(device, machine)
-    return 0 if not reach.flash else 192 if reach.small_memory else 256

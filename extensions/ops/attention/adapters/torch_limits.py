@@ -10,6 +10,8 @@ from kernel_loader.extensions.ops.attention.adapters.dao_generations import gpu_
 
 _CUDNN_MAJORS = (9, 10)
 _CUDNN_SINCE = (2, 9)  # an earlier torch puts it last
+_FAULTY_CUDNN = 91500  # and older: torch no longer prefers these
+_FAULTY_DECODE, _FAULTY_DECODE_MAJORS = range(91900, 92501), (10, 11)  # wrong for one query
 _ONLY_IN_FLASH = ("window", "packed", "padded", "sinks", "return_lse")
 _NOT_IN_CUDNN = ("window", "packed", "padded", "softcap", "alibi", "dropout", "deterministic")
 
@@ -17,7 +19,9 @@ _NOT_IN_CUDNN = ("window", "packed", "padded", "softcap", "alibi", "dropout", "d
 class Reach(NamedTuple):
     flash: bool
     small_memory: bool  # too little shared memory for flash's backward at some head sizes
-    cudnn: bool  # torch may prefer it here
+    cudnn_is_first: bool  # torch may prefer it here
+    cudnn: bool  # and we may too
+    cudnn_decodes: bool
 
     def flash_takes(self, head_size: int, trains: bool, drops: bool) -> bool:
         if trains and self.small_memory and head_size > 192 and (head_size <= 224 or drops):
@@ -29,10 +33,14 @@ def reach_of(gpu: Device, machine: Machine) -> Reach:
     import torch
 
     capability = gpu.capability or (0, 0)
+    is_first = capability[0] in _CUDNN_MAJORS and release(torch.__version__) >= _CUDNN_SINCE
+    version = machine.cudnn_version
     return Reach(
         flash=capability >= (8, 0) and machine.torch_has_flash,
         small_memory=capability not in ((8, 0), (9, 0), (10, 0), (10, 3)),
-        cudnn=capability[0] in _CUDNN_MAJORS and release(torch.__version__) >= _CUDNN_SINCE,
+        cudnn_is_first=is_first,
+        cudnn=is_first and (version is None or version > _FAULTY_CUDNN),
+        cudnn_decodes=capability[0] not in _FAULTY_DECODE_MAJORS or version not in _FAULTY_DECODE,
     )
 
 

@@ -25,9 +25,9 @@ class VendorInputs(NamedTuple):
     value_dim: int
     drops_all: bool
 
-    def finish(self, out: Tensor) -> Tensor:
+    def finish(self, out: Tensor, aligns_gradient: bool = True) -> Tensor:
         """The caller's result, from the kernel's."""
-        if out.requires_grad and not is_compiling():
+        if aligns_gradient and out.requires_grad and not is_compiling():
             out.register_hook(_align_gradient)
         if out.shape[-1] != self.value_dim:
             out = out[..., : self.value_dim]

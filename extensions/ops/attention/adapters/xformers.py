@@ -15,6 +15,7 @@ from kernel_loader.extensions.ops.attention.adapters.adapting import (
     repeat_heads,
     zeros_in_graph,
 )
+from kernel_loader.extensions.ops.attention.adapters.pieces import attend_in_pieces
 from kernel_loader.extensions.ops.attention.adapters.vendor_inputs import (
     VendorInputs,
     aligned,
@@ -107,6 +108,15 @@ def _last_rows(sequences: Sequences, kept: Sequence[int]) -> Tensor | None:
 
 
 def _run(
+    kernel: Callable[..., Tensor], inputs: VendorInputs, q: Tensor, k: Tensor, v: Tensor, bias: Any
+) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None) -> Tensor:
+        return _run_piece(kernel, inputs, q, k, v, bias)
+
+    return attend_in_pieces(attend, q, k, v, None, causal=False, drops=False)
+
+
+def _run_piece(
     kernel: Callable[..., Tensor], inputs: VendorInputs, q: Tensor, k: Tensor, v: Tensor, bias: Any
 ) -> Tensor:
     group = q.shape[2] // k.shape[2]

@@ -15,8 +15,6 @@ from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.core.modes import wants_grad
 from kernel_loader.extensions.core.torch_private import (
     constant_result,
-    efficient_sdp_enabled,
-    flash_sdp_enabled,
     functorch_active,
 )
 from kernel_loader.extensions.ops.attention import reference
@@ -28,12 +26,11 @@ from kernel_loader.extensions.ops.attention.adapters.torch_cuda import (
     kernels,
     normalizer,
 )
+from kernel_loader.extensions.ops.attention.adapters.torch_kernels import flash_drops, is_enabled
 from kernel_loader.extensions.ops.attention.adapters.torch_limits import Reach, reach_of
 from kernel_loader.extensions.ops.attention.adapters.vendor_inputs import vendor_inputs
-from kernel_loader.extensions.ops.attention.options import Window
+from kernel_loader.extensions.ops.attention.options import MOST_SEQUENCES, Window
 from kernel_loader.extensions.ops.attention.unpad import Packing, attend_dense_or_packed, band
-
-_MOST_SEQUENCES = 65535  # the kernels make them a side of their grid
 
 _reaches: dict[int, Reach] = {}  # by the GPU's index
 
@@ -52,8 +49,8 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         needs_lse = "sinks" in options or "return_lse" in options
         return (reference if needs_lse else sdpa).flash_attention(q, k, v, **options)
     if "seq_len_info_q" in options:
-        return attend_dense_or_packed(functools.partial(_attend, kernel, False), q, k, v, **options)
-    out, lse = _attend(kernel, reach.cudnn, q, k, v, None, **options)
+        return attend_dense_or_packed(functools.partial(_attend, kernel, None), q, k, v, **options)
+    out, lse = _attend(kernel, reach if reach.cudnn else None, q, k, v, None, **options)
     return out if lse is None else (out, lse)
 
 
@@ -76,14 +73,6 @@ def _traced_reach(index: int) -> tuple[bool, ...]:
     return tuple(_reaches[index])
 
 
-@constant_result
-def _is_enabled(kernel: str) -> bool:
-    """By `sdpa_kernel`."""
-    if kernel == "flash":
-        return flash_sdp_enabled()
-    return efficient_sdp_enabled()
-
-
 def _kernel_for_any_shape(
     reach: Reach, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
 ) -> str | None:
@@ -92,21 +81,21 @@ def _kernel_for_any_shape(
     shape = q.shape
     sequences = shape[0] if info is None else info.cu_seqlens.shape[0] - 1
     dropout_p = options.get("dropout_p", 0.0)
-    if sequences > _MOST_SEQUENCES or dropout_p == 1 or functorch_active():
+    if sequences > MOST_SEQUENCES or dropout_p == 1 or functorch_active():
         return None
-    if "attn_mask" not in options and q.dtype.itemsize == 2 and _is_enabled("flash"):
+    if "attn_mask" not in options and q.dtype.itemsize == 2 and is_enabled("flash"):
         widest = max(shape[-1], v.shape[-1])
         trains = kernels.needs_statistics(q, k, v) or wants_grad(options.get("sinks"))
-        if reach.flash_takes(widest, trains, dropout_p > 0):
+        if reach.flash_takes(widest, trains, dropout_p > 0) and (not dropout_p or flash_drops()):
             return "flash"
     if info is not None or "window" in options or "sinks" in options or "return_lse" in options:
         return None
-    return "efficient" if _is_enabled("efficient") else None
+    return "efficient" if is_enabled("efficient") else None
 
 
 def _attend(
     kernel: str,
-    has_cudnn: bool,
+    cudnn: Reach | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -131,9 +120,10 @@ def _attend(
     # cuDNN aligns to the top left. Its dropout has another pattern, which a seed must not see.
     fits_cudnn = window == UNBOUNDED or (window == CAUSAL and q.shape[1] == k.shape[1])
     needs_lse = return_lse or sinks is not None
-    fits_cudnn = fits_cudnn and has_cudnn and not dropout_p and q.dtype.itemsize == 2
-    if fits_cudnn and cudnn_choice.serves(q, k, v, attn_mask, window == CAUSAL, needs_lse):
-        kernel = "cudnn"
+    fits_cudnn = fits_cudnn and not dropout_p and q.dtype.itemsize == 2
+    if fits_cudnn and cudnn is not None:
+        serves = cudnn_choice.serves(cudnn, q, k, v, attn_mask, window == CAUSAL, needs_lse)
+        kernel = "cudnn" if serves else kernel
     if kernel == "efficient":
         out = efficient.attend(q, k, v, attn_mask, window, inputs.scale, dropout_p)
         return inputs.finish(out), None
@@ -144,7 +134,7 @@ def _attend(
         out, lse = run(q, k, v, packing)
     else:
         out, lse = flash2_quirks.attend_looking_ahead(run, q, k, v, packing)
-    return inputs.finish(out), lse
+    return inputs.finish(out, aligns_gradient=kernel != "cudnn"), lse
 
 
 def _run(

@@ -1,86 +1,61 @@
 """Which shapes are worth a cuDNN plan, each of which stalls the caller for about 70 ms.
 
-A family of shapes, which differ only in batch and lengths, has a few free plans for the first that
-repeat. Any other shape waits until the time that it would have saved outweighs the stall.
+A family of shapes, which differ only in batch and lengths, has a few free plans in the process.
+Any other shape waits until the time that it would have saved its thread outweighs the stall.
 """
 
 import collections
-import dataclasses
-import math
+import threading
 from collections.abc import Hashable
 
-import torch
-
-from kernel_loader.extensions.core.torch_private import (
-    backward_keeps_graph,
-    has_saved_tensor_hooks,
-    is_in_autograd_function,
-    is_in_backward,
-)
-
 _PLAN_SECONDS = 0.07
-_FREE_PLANS = 3
+_FREE_PLANS, _FREE_IF_RECOMPUTED = 3, 8
 _REPEATS = 3  # calls, before a shape may have a free plan
 _MOST_WAITING = 4096
 
-
-def may_train() -> bool:
-    """The same for a forward pass and its recomputation, if checkpointing hides gradients too."""
-    return torch.is_grad_enabled() or is_in_autograd_function()
+Granted = dict[Hashable, list[int]]  # each shape with the order of kernels that allowed it
 
 
-@dataclasses.dataclass
-class _Waiting:
-    calls: int = 0
-    lost: float = 0.0
-    recomputations_due: float = 0
+class _ThreadPlans(threading.local):
+    def __init__(self) -> None:
+        self.granted: Granted = {}
+        self.calls: collections.Counter[Hashable] = collections.Counter()
 
 
 class Plans:
-    """Of the whole process, as torch's own cache of them is."""
+    """torch keeps plans for each thread.
+
+    A recomputation must meet the kernel of its forward pass, later and on another thread. So a
+    call that may be recomputed has its shape settled at first sight, for all threads and for good.
+    """
 
     def __init__(self) -> None:
-        self.granted: dict[Hashable, list[int]] = {}  # with the order of kernels that allowed it
+        self._own = _ThreadPlans()
+        self._for_all: Granted = {}
         self._spent: collections.Counter[Hashable] = collections.Counter()  # by family
-        self._waiting: collections.OrderedDict[Hashable, _Waiting] = collections.OrderedDict()
-        self._lengths: collections.deque[int] = collections.deque(maxlen=16)
+        self._lengths: set[int] = set()
 
-    def is_due(
-        self, shape: Hashable, family: Hashable, queries: int, keys: int, saving: float
-    ) -> bool:
-        """Count a call of a shape that has no plan, and say whether it should get one now.
+    def granted(self, recomputed: bool) -> Granted:
+        return self._for_all if recomputed else self._own.granted
 
-        `saving` is in seconds, for each plan that the call needs: a backward pass has its own.
-        """
-        grows = keys - queries in self._lengths  # so it will not come again after this step
-        if keys not in self._lengths:
-            self._lengths.append(keys)
-        seen = self._waiting.get(shape)
-        if seen is None:
-            if len(self._waiting) >= _MOST_WAITING:
-                self._waiting.popitem(last=False)
-            seen = self._waiting[shape] = _Waiting()
-        seen.calls += 1
-        seen.lost += saving
-        if is_in_backward():
-            seen.recomputations_due -= not backward_keeps_graph()
-            if seen.recomputations_due < 0:  # as under nested checkpoints: the count is lost
-                seen.recomputations_due = math.inf
-            return False
-        is_free = self._spent[family] < _FREE_PLANS and seen.calls >= _REPEATS and not grows
-        # A recomputation must meet the kernel of its forward pass, so none may be outstanding.
-        due = (is_free or seen.lost >= _PLAN_SECONDS) and seen.recomputations_due == 0
-        seen.recomputations_due += _may_be_recomputed()
-        return due
+    def grows(self, queries: int, keys: int) -> bool:
+        """Whether these are an earlier call's keys and the new tokens' own, as in decoding."""
+        self._lengths.add(keys)
+        return keys - queries in self._lengths
 
-    def grant(self, shape: Hashable, family: Hashable, order: list[int]) -> None:
-        self.granted[shape] = order
-        self._waiting.pop(shape, None)
+    def is_due(self, shape: Hashable, family: Hashable, saving: float, recomputed: bool) -> bool:
+        """Count a call of a shape that has no plan. `saving` is in seconds."""
+        if recomputed:
+            return self._spent[family] < _FREE_IF_RECOMPUTED
+        calls = self._own.calls
+        if len(calls) >= _MOST_WAITING:
+            calls.clear()
+        calls[shape] += 1
+        is_free = self._spent[family] < _FREE_PLANS and calls[shape] >= _REPEATS
+        return is_free or calls[shape] * saving >= _PLAN_SECONDS
+
+    def grant(self, shape: Hashable, family: Hashable, order: list[int], recomputed: bool) -> None:
+        self.granted(recomputed)[shape] = order
         self._spent[family] += 1
-
-
-def _may_be_recomputed() -> bool:
-    """Checkpointing runs the forward pass in an autograd function, or under hooks."""
-    if torch.is_grad_enabled():
-        return has_saved_tensor_hooks()
-    return is_in_autograd_function()
+        if self._spent[family] > _FREE_PLANS:  # or shapes that come in turn would all stall at once
+            self._own.calls.clear()

@@ -1,5 +1,7 @@
 """Torch's memory-efficient kernel, which takes masks and float32 but no grouped heads."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -14,6 +16,8 @@ from kernel_loader.extensions.ops.attention.adapters.adapting import (
     repeat_heads,
 )
 from kernel_loader.extensions.ops.attention.adapters.bias import as_bias
+from kernel_loader.extensions.ops.attention.adapters.layouts import with_saved_layouts
+from kernel_loader.extensions.ops.attention.adapters.pieces import attend_in_pieces
 from kernel_loader.extensions.ops.attention.adapters.torch_cuda.kernels import needs_statistics
 from kernel_loader.extensions.ops.attention.adapters.vendor_inputs import aligned
 from kernel_loader.extensions.ops.attention.dense import Geometry
@@ -33,7 +37,7 @@ def attend(
 ) -> Tensor:
     """`window` is causal or unbounded. A row that the mask empties gives zeros by itself."""
     return attend_trimmed(
-        _attend, q, k, v, window=window, attn_mask=mask, scale=scale, dropout_p=dropout_p
+        _attend_any_size, q, k, v, window=window, attn_mask=mask, scale=scale, dropout_p=dropout_p
     )
 
 
@@ -41,7 +45,7 @@ def repeats_heads(q: Tensor, k: Tensor) -> bool:
     return q.shape[2] != k.shape[2] and not has_few_queries(q)
 
 
-def _attend(
+def _attend_any_size(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -51,8 +55,21 @@ def _attend(
     scale: float,
     dropout_p: float,
 ) -> Tensor:
+    attend = functools.partial(with_saved_layouts, _attend, window, scale, dropout_p)
+    return attend_in_pieces(attend, q, k, v, attn_mask, window == CAUSAL, dropout_p > 0)
+
+
+def _attend(
+    window: Window,
+    scale: float,
+    dropout_p: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-    mask, folds = attn_mask, heads != kv_heads and has_few_queries(q)
+    folds = heads != kv_heads and has_few_queries(q)
     # The compiler keeps a mask's rows aligned only for the operator that aligns to the top left.
     if window == CAUSAL and (folds or (mask is not None and is_compiling() and queries != keys)):
         mask, window = one_mask(Geometry(queries, keys, q.device), q.dtype, window, mask), UNBOUNDED

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError
 from kernel_loader.extensions.ops.attention.adapters.adapting import CAUSAL, UNBOUNDED
 from kernel_loader.extensions.ops.attention.adapters.bias import as_bias
+from kernel_loader.extensions.ops.attention.adapters.torch_cuda import cudnn
 from kernel_loader.extensions.ops.attention.adapters.vendor_inputs import aligned
 from kernel_loader.extensions.ops.attention.options import Window
 
@@ -55,8 +55,8 @@ def forward(
     starts_k: Tensor | None,
     settings: Settings,
     needs_lse: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, which has torch's own gradient, the kernel's lse, and its random state.
+) -> tuple[Tensor, ...]:
+    """The output, which has a gradient. With gradients off, then the lse and the random state.
 
     Only cuDNN takes a mask, and only the flash kernel packed sequences or a window.
     """
@@ -69,27 +69,11 @@ def forward(
         )
         return out, lse, seed, offset
     bias = None if mask is None else as_bias(mask, q.dtype, keys, pad_rows=False)
-    cudnn = torch.ops.kernel_loader._cudnn_attention if is_compiling() else _cudnn
-    out, lse, seed, offset = cudnn(
-        *(_heads_first(q), _heads_first(k), _heads_first(v), bias),
-        *(needs_lse or needs_statistics(q, k, v), window == CAUSAL, scale),
-    )
+    inputs = _heads_first(q), _heads_first(k), _heads_first(v), bias
+    if needs_statistics(q, k, v):
+        return (cudnn.differentiable(*inputs, window == CAUSAL, scale).transpose(1, 2),)
+    out, lse, seed, offset = cudnn.forward(*inputs, needs_lse, window == CAUSAL, scale)
     return out.transpose(1, 2), lse, seed, offset
-
-
-def _cudnn(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, with_lse: bool, causal: bool, scale: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    found = torch._scaled_dot_product_cudnn_attention(
-        q, k, v, bias, with_lse, 0.0, causal, scale=scale
-    )
-    return found[0], found[1], found[6], found[7]
-
-
-# torch.compile cannot capture the operator's other results. This one dissolves into it later.
-_LIBRARY = torch.library.Library("kernel_loader", "FRAGMENT")
-_LIBRARY.define(torch.library.infer_schema(_cudnn, mutates_args=(), op_name="_cudnn_attention"))
-_LIBRARY.impl("_cudnn_attention", _cudnn, "CompositeImplicitAutograd")
 
 
 def backward(
@@ -111,10 +95,9 @@ def backward(
             **_sides(window),
         )
         return dq, dk, dv
-    dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward.default(
-        *(_heads_first(grad), _heads_first(q), _heads_first(k), _heads_first(v), _heads_first(out)),
-        *(lse, seed, offset, None, None, None, queries, keys, dropout_p, window == CAUSAL),
-        scale=scale,
+    dq, dk, dv = cudnn.backward(
+        *(grad.transpose(1, 2), _heads_first(q), _heads_first(k), _heads_first(v), None),
+        *(out.transpose(1, 2), lse, seed, offset, window == CAUSAL, scale),
     )
     return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
 

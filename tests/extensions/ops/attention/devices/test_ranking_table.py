@@ -7,6 +7,7 @@ from kernel_loader._dispatch.ranking import rank
 from kernel_loader._dispatch.registry import REGISTRY
 from kernel_loader._dispatch.settings import Settings
 from kernel_loader.extensions.core.call import Call
+from kernel_loader.extensions.ops.attention import FLASH_ATTENTION, contract
 from tests.support import machines as m
 
 FA2, FA3, FA4 = {"flash-attn": "2.8.3"}, {"flash-attn-3": "3.0.0"}, {"flash-attn-4": "4.0.0b43"}
@@ -41,6 +42,10 @@ TABLE = [
     (m.A100, TRITON, "bool_mask", "bfloat16", "torch_cuda"),
     (m.A100, TRITON, "causal window", "bfloat16", "triton"),
     (m.A100, TRITON, "packed", "bfloat16", "torch_cuda"),
+    (m.H100, TRITON, "causal packed backward", "bfloat16", "triton"),
+    (m.H100, TRITON, "packed dropout", "bfloat16", "torch_cuda"),
+    (m.H100, {}, "packed", "bfloat16", "torch_cuda"),
+    (m.B200, TRITON, "packed", "bfloat16", "torch_cuda"),
     (m.A100, TRITON, "alibi", "bfloat16", "triton"),
     (m.A100, TRITON, "sinks", "bfloat16", "torch_cuda"),
     (m.A100, {"triton": "2.1.0"}, "causal window", "bfloat16", "torch_cuda"),
@@ -102,6 +107,18 @@ def test_a_padded_cache_is_read_where_it_lies():
     decode = call_on(m.A100, "padded causal")._replace(size="decode")
     assert first(m.machine(m.A100, packages=EVERYTHING), decode) == "triton"
     assert first(m.machine(m.A100), decode) == "torch_cuda"
+
+
+def test_vendors_are_not_given_more_sequences_than_their_grid_holds(monkeypatch):
+    monkeypatch.setattr(contract, "_MODE_BOUND_DEVICES", ("meta",))
+    host, bind = m.machine(m.A100, packages=EVERYTHING), FLASH_ATTENTION._contract().bind
+    for batch, expected in ((65535, "dao_cuda"), (65536, "torch_cuda")):
+        q = torch.empty(batch, 4, 2, 64, dtype=torch.float16, device="meta")
+        assert first(host, bind(q, q, q)[0]._replace(device="cuda")) == expected
+
+
+def test_flash_attn_2_gives_way_only_to_a_cudnn_that_torch_prefers():
+    assert first(m.machine(m.H100, packages=FA2, cudnn=91500), call_on(m.H100)) == "dao_cuda"
 
 
 def test_two_gpus_in_one_host_rank_differently():

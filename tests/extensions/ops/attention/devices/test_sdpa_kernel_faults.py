@@ -8,19 +8,9 @@ import torch
 from kernel_loader.extensions.core.checking.case import Draw
 from kernel_loader.extensions.ops.attention.adapters import sdpa_kernel
 from kernel_loader.extensions.ops.attention.samples.textbook import textbook
+from tests.support.disguise import on
 
 SCALE = 0.125
-
-
-def on(kind, x):
-    """A CPU tensor that says it is on another device."""
-    return x.as_subclass(_tensor_type(kind))
-
-
-@functools.cache
-def _tensor_type(kind):
-    facts = {"device": torch.device(kind, 0), "is_cpu": False, "is_cuda": kind == "cuda"}
-    return type("Disguised", (torch.Tensor,), facts)
 
 
 def sound(q, k, v, mask, **options):

@@ -30,7 +30,8 @@ def pretend(monkeypatch, machine, self_check=False):
     monkeypatch.setattr(GpuAttention, "_call_refusals", as_cuda)
     monkeypatch.setattr(GpuAttention, "devices", ("cuda", "cpu"))  # a traced program asks this
     monkeypatch.setattr(contract, "_MODE_BOUND_DEVICES", ("cpu", "meta", "cuda"))
-    for module in ("_dispatch.routing", "extensions.ops.attention.adapters.gpu_backends"):
+    adapters = "extensions.ops.attention.adapters"
+    for module in ("_dispatch.routing", f"{adapters}.gpu_backends", f"{adapters}.sdpa_cuda"):
         monkeypatch.setattr(f"kernel_loader.{module}.this_machine", lambda: machine)
     monkeypatch.setenv("KERNEL_LOADER_SELF_CHECK", str(int(self_check)))
     monkeypatch.setattr("kernel_loader._dispatch.self_check._outcomes", {})

@@ -1,6 +1,7 @@
 """cuDNN stalls for each new shape, so only shapes that repeat may reach it."""
 
 import functools
+import threading
 
 import pytest
 import torch
@@ -82,34 +83,73 @@ def test_a_shape_earns_its_plan_when_the_free_ones_are_spent(monkeypatch, calls)
 
 def test_the_record_of_shapes_is_bounded():
     plans = cudnn_plans.Plans()
-    assert not any(plans.is_due(keys, "decode", 1, keys, 1e-5) for keys in range(10_000))
-    assert len(plans._waiting) == cudnn_plans._MOST_WAITING
+    assert not any(plans.is_due(keys, "decode", 1e-5, False) for keys in range(10_000))
+    assert len(plans._own.calls) <= cudnn_plans._MOST_WAITING
+
+
+@pytest.fixture
+def plans_pay_soon(monkeypatch):
+    monkeypatch.setattr(cudnn_choice, "_LEAST_SAVED", 0.07 / (2.5 * LAYERS))
+
+
+def test_growing_keys_never_earn_a_plan(calls, plans_pay_soon):
+    with torch.no_grad():
+        for _ in range(4):
+            layers(299, 299, causal=True)
+            for keys in range(300, 320):
+                calls.clear()
+                layers(1, keys)
+                assert "cudnn" not in calls
+
+
+def test_shapes_that_come_in_turn_do_not_stall_together(calls, torch_kernels, plans_pay_soon):
+    stalls = []
+    for _ in range(7):
+        before = len(torch_kernels.plans)
+        for length in range(20, 30):
+            layers(length, length)
+        stalls.append(len(torch_kernels.plans) - before)
+    assert stalls[0] == cudnn_plans._FREE_PLANS and max(stalls[1:]) == 1
+
+
+def on_a_thread(function):
+    (thread := threading.Thread(target=function)).start()
+    thread.join()
+
+
+def test_a_thread_for_each_request_does_not_stall_each_time(calls, torch_kernels):
+    layers(20, 20)
+    on_a_thread(lambda: layers(20, 20, lambda attend, *x: x[0] if calls[4:] else attend(*x)))
+    assert calls[3:] == ["cudnn", "flash"]
+    for _ in range(8):
+        on_a_thread(lambda: layers(20, 20))
+    assert len(torch_kernels.plans) == cudnn_plans._FREE_PLANS and len(calls) == 5 + 8 * LAYERS
+
+
+def test_a_thread_that_stays_earns_its_own_plan(monkeypatch, calls, plans_pay_soon):
+    monkeypatch.setattr(cudnn_plans, "_FREE_PLANS", 0)
+    for _ in range(2):
+        calls.clear()
+        on_a_thread(lambda: [layers(20, 20) for _ in range(3)])
+        assert (calls[0], calls[-1]) == ("flash", "cudnn")
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_recomputation_meets_the_kernel_of_its_forward_pass(calls, reentrant):
-    wrap = functools.partial(checkpoint, use_reentrant=reentrant)
-    first, second = (layers(20, 20, wrap, True).sum() for _ in range(2))
-    first.backward(retain_graph=True)
-    second.backward()
-    third = layers(20, 20, wrap, True).sum()
-    (first + third).backward()
-    assert calls == ["flash"] * 7 * LAYERS
-    calls.clear()
-    layers(20, 20, wrap, True).sum().backward()
-    assert calls == ["cudnn"] * 2 * LAYERS
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_recomputation_meets_the_kernel_of_its_forward_pass(
+    monkeypatch, calls, plans_pay_soon, reentrant, depth
+):
+    def wrap(attend, *inputs, depth=depth):
+        inner = functools.partial(wrap, attend, depth=depth - 1) if depth > 1 else attend
+        return checkpoint(lambda *inputs: inner(*inputs).sin(), *inputs, use_reentrant=reentrant)
 
-
-def test_nested_checkpoints_keep_their_kernel(calls):
-    wrap = functools.partial(checkpoint, use_reentrant=False)
-
-    def twice(attend, *inputs):
-        return wrap(lambda *inputs: wrap(attend, *inputs).sin(), *inputs)
-
-    for count in (1, 3):
-        for loss in [layers(20, 20, twice, True).sum() for _ in range(count)]:
-            loss.backward()
-    assert set(calls) == {"flash"}
+    monkeypatch.setattr(cudnn_plans, "_FREE_IF_RECOMPUTED", 1)
+    for length, expected in ((20, "cudnn"), (24, "flash")):
+        calls.clear()
+        first, second = (layers(length, length, wrap, True).sum() for _ in range(2))
+        on_a_thread(second.backward)  # as on a GPU
+        (first + layers(length, length, wrap, True).sum()).backward()
+        assert calls == [expected] * 3 * (depth + 1) * LAYERS
 
 
 @pytest.mark.parametrize(

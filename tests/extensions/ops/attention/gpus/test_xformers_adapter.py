@@ -8,6 +8,7 @@ from hypothesis import given
 
 from kernel_loader import NoKernelError
 from kernel_loader.extensions.core.checking.accuracy import with_grad
+from kernel_loader.extensions.ops.attention.adapters import pieces
 from tests.extensions.ops.attention.gpus import xformers_stand_in
 from tests.extensions.ops.attention.gpus.gpu_cases import ADAPTER_CASES, examples, random_cases
 from tests.extensions.ops.attention.gpus.pretend import (
@@ -27,6 +28,12 @@ MACHINE = machine(A100, packages={"xformers": "0.0.33"})
 def calls(monkeypatch):
     pretend(monkeypatch, MACHINE)
     return xformers_stand_in.install(monkeypatch)
+
+
+def test_heads_past_the_kernels_offsets_go_in_pieces(monkeypatch, calls):
+    monkeypatch.setattr(pieces, "OFFSETS", 12_000)
+    check(XFORMERS, case_named("grouped"), "float32")
+    assert len(calls) == 6
 
 
 @pytest.mark.parametrize("case", ADAPTER_CASES, ids=str)
