@@ -141,7 +141,7 @@ def _check_sources_ship(specs: Sequence[BuildSpec], build_lib: str) -> None:
     shipped = {path.read_bytes() for path in Path(build_lib).rglob("*") if path.is_file()}
     project = os.path.join(os.path.realpath("."), "")
     for spec in specs:
-        for path, text in spec.scan().files.items():
+        for path, text in spec.scan_own().files.items():
             if path.startswith(project) and text not in shipped:
                 raise BuildError(
                     f"{spec.name} reads {os.path.relpath(path)}, which the wheel would not hold",

@@ -44,5 +44,5 @@ def _prebuild_one(spec: BuildSpec, destination: str, jobs: int, stopped: threadi
         except IsaRefusedError as error:
             announce(f"leaving out {spec.title}: {error}")
         else:
-            entry = Entry(os.path.join(destination, spec.entry_name(sources)))
+            entry = Entry(os.path.join(destination, spec.prebuilt_name(sources)))
             entry.publish(binary, toolchain.identity())

@@ -53,7 +53,7 @@ class Request:
     def stored(self) -> Iterator[tuple[str, str]]:
         """Each intact library that fits, as ("aot" or "cached", its path)."""
         if self.spec.prebuilt_dir:
-            folder = os.path.join(self.spec.prebuilt_dir, self.spec.entry_name(self.sources))
+            folder = os.path.join(self.spec.prebuilt_dir, self.spec.prebuilt_name(self.sources))
             if path := Entry(folder).find(self.spec, None):
                 yield "aot", path
         if self.cache.readable and (path := self.entry.find(self.spec, self.compiler)):

@@ -17,8 +17,17 @@ class Sources(NamedTuple):
     digest: str  # of the contents and of who includes whom, but not of where they lie
 
 
-def scan(sources: Sequence[str], include_dirs: Sequence[str]) -> Sources:
-    """Follow every include, whatever `#if` surrounds it."""
+class Interface(NamedTuple):
+    """Headers whose contents may change while a binary that was built on them still serves."""
+
+    folder: str  # a real path
+    version: int  # rises when it no longer does
+
+
+def scan(
+    sources: Sequence[str], include_dirs: Sequence[str], interface: Interface | None = None
+) -> Sources:
+    """Follow every include, whatever `#if` surrounds it, but none into the interface."""
     paths = [os.path.realpath(source) for source in sources]
     numbers = {path: number for number, path in enumerate(paths)}
     files, includes, digest = {}, set(), hashlib.sha256()
@@ -31,6 +40,9 @@ def scan(sources: Sequence[str], include_dirs: Sequence[str]) -> Sources:
             folders = [os.path.dirname(path), *include_dirs] if bracket == b'"' else include_dirs
             header = next(_matches(name, folders, found), None)
             includes.add(name)
+            if header and interface and header.startswith(interface.folder + os.sep):
+                digest.update(b"interface %d," % interface.version)
+                continue
             if header and header not in numbers:
                 numbers[header] = len(paths)
                 paths.append(header)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernel_loader.op_builder import isa
-from kernel_loader.op_builder.sources import Sources, scan
+from kernel_loader.op_builder.sources import Interface, Sources, scan
 
 FORMAT = 1  # of stored builds; raise it when their layout or the way they are compiled changes
 PREBUILT = "_prebuilt"
@@ -34,6 +34,7 @@ class BuildSpec(NamedTuple):
     abi: tuple[str, ...] = ()  # what else the binary is tied to, such as a torch version
     cuda: Cuda | None = None
     package: str | None = None  # the one that ships the prebuilt library
+    interface: Interface | None = None  # our headers, in another package's build
 
     # Where torch and Python keep their files. `abi` stands for these in the key.
     system_include_dirs: tuple[str, ...] = ()
@@ -68,6 +69,14 @@ class BuildSpec(NamedTuple):
 
     def scan(self) -> Sources:
         return scan(self.sources, self.include_dirs)
+
+    def scan_own(self) -> Sources:
+        """Without the headers of the interface."""
+        return scan(self.sources, self.include_dirs, self.interface)
+
+    def prebuilt_name(self, sources: Sources) -> str:
+        """A wheel outlives our releases, whereas the cache follows each edit of our headers."""
+        return self.entry_name(self.scan_own() if self.interface else sources)
 
     def entry_name(self, sources: Sources, extra_flags: Iterable[str] = ()) -> str:
         """Equal for two builds only if either may stand in for the other, wherever they lie."""

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_loader.extensions.core.bases.cpp import ABI_VERSION
 from kernel_loader.extensions.core.generated import define
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError
 from kernel_loader.extensions.core.torch_private import (
@@ -30,7 +31,6 @@ from kernel_loader.extensions.core.torch_private import (
 
 Function = Callable[..., Any]
 
-ABI_VERSION = 2
 MAX_DIMS = 4
 # For each type of field: its letter for abi.h, its format for struct, and its size in the kernel.
 _FIELD_TYPES = {

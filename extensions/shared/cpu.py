@@ -32,6 +32,7 @@ class CpuExtension(BuiltinExtension, _CppExtension):
     priority = 40
     devices: Collection[str] | None = ("cpu",)
     dtypes: Collection[str] | None = ("float32", "bfloat16", "float16")
+    _interface = None  # those headers are part of its source
     _module = "cpu"
     _library: str | None = None  # the name of a build that it shares with another extension
     _wrapper: str | None = None  # a class in that module, made with the library

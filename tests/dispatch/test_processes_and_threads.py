@@ -3,6 +3,8 @@
 import copy
 import ctypes
 import pickle
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +15,7 @@ import kernel_loader
 from kernel_loader import KernelLoader
 from kernel_loader.extensions import all_extensions
 from tests.dispatch.toys import our_warnings, raising, run_python, toy
+from tests.support.build_project import REAL_CXX
 
 X = torch.ones(2)
 VENDORS = {
@@ -143,6 +146,32 @@ def test_threads_load_and_call_attention_each_in_their_own_mode(qkv):
         return [*outputs, *(torch.autograd.grad(outputs[0].sum(), q) if index < 4 else ())]
 
     torch.testing.assert_close(together(attend), [attend(i) for i in range(8)], rtol=0, atol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs LD_PRELOAD")
+def test_kernels_use_a_preloaded_openmp_as_torch_does(tmp_path):
+    if not hasattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel"):
+        pytest.skip("this torch has no OpenMP")
+    library, source = tmp_path / "stand_in.so", tmp_path / "stand_in.cpp"
+    source.write_text("""extern "C" {
+        int regions;
+        void GOMP_parallel(void (*body)(void*), void* data) { ++regions, body(data); }
+    }""")
+    subprocess.run([REAL_CXX, "-shared", "-fPIC", source, "-o", library], check=True)
+    code = f"""
+        import ctypes, torch
+        from kernel_loader import KernelLoader
+
+        regions = ctypes.c_int.in_dll(ctypes.CDLL("{library}"), "regions")
+        norm, x = KernelLoader().load("rms_norm_cpu"), torch.full((512, 1024), 2.0)
+        torch.set_num_threads(2)
+        before = regions.value
+        out = norm(x, eps=0.0)
+        assert regions.value == before + 1
+        torch.set_num_threads(1)
+        assert out.eq(1).all()
+    """
+    run_python(code, LD_PRELOAD=str(library))
 
 
 def test_a_child_forked_after_torch_started_its_threads_can_load_and_train():

@@ -118,6 +118,12 @@ def test_a_string_in_place_of_a_list_is_named(extension_of):
         extension_of(_CppExtension, cxx_flags="-O3").load()
 
 
+def test_a_forgotten_export_is_named(extension_of):
+    extension = extension_of(_CppExtension, "#include <kernel_loader.h>\nvoid forward() {}")
+    with pytest.raises(RefusalError, match=r"exports no forward launch.*KL_EXPORT\(forward"):
+        extension.load()
+
+
 def test_without_support_jit_nothing_is_compiled(project, extension_of):
     extension = extension_of(_CppExtension)
     extension.support_jit = False

@@ -113,6 +113,24 @@ def test_a_prebuilt_library_of_other_sources_is_not_opened(installed):
     assert installed.load() == "jit 2"
 
 
+def test_a_prebuilt_library_outlives_edits_of_our_header_until_its_version_rises(package):
+    ours = package.root / "ours/kernel_loader"
+    skipped = shutil.ignore_patterns("__pycache__", "ops", "integrations", "compat")
+    shutil.copytree(Path(IMPORT_ROOT, "kernel_loader"), ours, ignore=skipped)
+    release = {"PYTHONPATH": ours.parent}
+    package.write("tiny/kernel.cpp", "#include <kernel_loader.h>\n" + KERNEL)
+    package.build(**release)
+
+    for header in ("include/kernel_loader.h", "abi.h"):
+        with open(ours / "extensions/shared/csrc" / header, "a") as file:
+            file.write("int added_later();\n")
+    assert package.load(PATH="", **release) == "aot 1"
+
+    base = ours / "extensions/core/bases/cpp.py"
+    base.write_text(base.read_text().replace("ABI_VERSION = ", "ABI_VERSION = 1 + "))
+    assert "made for other sources" in package.load(status=1, PATH="", **release)
+
+
 def test_a_damaged_prebuilt_library_is_not_opened(installed):
     (library,) = installed.libraries()
     os.truncate(library, 4096)

@@ -14,13 +14,16 @@ from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError
 from kernel_loader.op_builder import jit
 from kernel_loader.op_builder.errors import BuildError, CannotCompileError
+from kernel_loader.op_builder.sources import Interface
 from kernel_loader.op_builder.spec import BuildSpec
 from kernel_loader.op_builder.toolchain import Toolchain
 
 StrPath = str | os.PathLike[str]
 
 SOURCE_ROOT = os.path.normpath(os.path.join(os.path.realpath(__file__), *[os.pardir] * 3))
-_PUBLIC_HEADERS = os.path.join(SOURCE_ROOT, "shared", "csrc", "include")
+ABI_VERSION = 2  # as in abi.h
+_INTERFACE = Interface(os.path.join(SOURCE_ROOT, "shared", "csrc"), ABI_VERSION)
+_PUBLIC_HEADERS = os.path.join(_INTERFACE.folder, "include")
 
 
 class _CppExtension(HardwareCheck):
@@ -32,6 +35,7 @@ class _CppExtension(HardwareCheck):
     cached_op: Any = None  # where ColossalAI's extensions keep what they have loaded
 
     _needs_nvcc = False
+    _interface: Interface | None = _INTERFACE
 
     def __init__(
         self,
@@ -116,7 +120,19 @@ class _CppExtension(HardwareCheck):
             from kernel_loader.extensions.runtime.native import NativeLibrary
 
             return NativeLibrary(built)
+        if isinstance(built, ctypes.CDLL) and self._should_export_launches():
+            fix = "add KL_EXPORT(forward, <its struct>, <its function>) to the source"
+            raise RefusalError(Refusal("its library exports no forward launch", fix, broken=True))
         return built
+
+    def _should_export_launches(self) -> bool:
+        """A subclass with its own `load` may want any function of the library."""
+        if type(self).load is not _CppExtension.load or not self._lists_sources():
+            return False
+        return "kernel_loader.h" in self._plain_spec().scan_own().includes
+
+    def _lists_sources(self) -> bool:
+        return type(self).sources_files is not _CppExtension.sources_files
 
     def _has_own_module(self) -> bool:
         """Whether setuptools has built what a subclass's own `build_aot` describes."""
@@ -147,6 +163,7 @@ class _CppExtension(HardwareCheck):
             (*self._paths("include_dirs"), _PUBLIC_HEADERS),
             self._listed("cxx_flags"),
             package=_top_package(self._home_module()),
+            interface=self._interface,
         )
 
     def _opener(self, spec: BuildSpec) -> jit.Opener:
@@ -170,7 +187,7 @@ class _CppExtension(HardwareCheck):
     def _machine_refusals(self, machine: Machine) -> Iterator[Refusal]:
         refusals = [*super()._machine_refusals(machine)]
         yield from refusals
-        if refusals or type(self).sources_files is _CppExtension.sources_files:
+        if refusals or not self._lists_sources():
             return
         if type(self).build_jit is not _CppExtension.build_jit or self._has_own_module():
             return  # it builds in its own way
