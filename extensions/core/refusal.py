@@ -47,7 +47,7 @@ def reason_table(reasons: Mapping[str, Sequence[object]]) -> list[str]:
     return lines
 
 
-def refusal_from(error: Exception, doing: str) -> Refusal:
+def refusal_from(error: BaseException, doing: str) -> Refusal:
     if isinstance(error, RefusalError):
         return error.refusal
     return Refusal(f"{doing} failed: {type(error).__name__}: {error}", broken=True)

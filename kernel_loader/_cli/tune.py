@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
     if args.forget:
         if args.ops or args.dtype or args.device:
             raise ValueError("--forget deletes all times; it takes no op, --dtype or --device")
-        path = store.forget()
-        print(f"deleted {path}" if path else f"no times of this machine in {store.tuning_folder()}")
+        paths, folder = " and ".join(store.forget()), store.tuning_folder()
+        print(f"deleted {paths}" if paths else f"no times of this machine in {folder}")
         return 0
     ops = _chosen_ops(args.ops)
     _check_writable(store.tuning_folder())

@@ -59,7 +59,7 @@ class Chooser:
         Our own backends get none: our tests run them on every sample, and on a GPU each might
         cost a compilation.
         """
-        if type(self._extension).load is not BuiltinExtension.load:
+        if not (isinstance(self._extension, BuiltinExtension) and self._extension._is_ours()):
             for sample in self._accepted(_SMALL):
                 if not self.samples.probe or _is_within(sample.call, self._call):
                     yield sample

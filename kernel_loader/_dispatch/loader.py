@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal, TypeVar, overload
 
 from kernel_loader._dispatch.kernel import Kernel
+from kernel_loader._dispatch.misspelling import misspelt_names
 from kernel_loader._dispatch.registry import REGISTRY, instantiate
 from kernel_loader._dispatch.settings import (
     Patterns,
@@ -74,6 +75,8 @@ class KernelLoader:
         if ext_name is None:
             raise TypeError(f"load() needs ext_name: one of {', '.join(REGISTRY.ops())}")
 
+        for message in misspelt_names():
+            warn_once(message, message)
         op, extensions = resolve(ext_name, list(listed))
         if whole_op := ext_name in REGISTRY.ops():
             _warn_of_unmatched(settings, [])

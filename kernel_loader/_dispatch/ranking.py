@@ -12,6 +12,8 @@ from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.core.refusal import Refusal, refusal_from
 from kernel_loader.op_builder.environment import SettingError
 
+HARDWARE_CHECK = "the hardware check"
+
 
 class Verdict(NamedTuple):
     extension: _Extension
@@ -62,7 +64,7 @@ def availability(extension: _Extension, machine: Machine) -> tuple[Refusal, ...]
     except SettingError:
         raise
     except Exception as error:
-        return (refusal_from(error, "the hardware check"),)
+        return (refusal_from(error, HARDWARE_CHECK),)
     if _overrides(extension, "assert_hardware_compatible", "assert_compatible"):
         try:
             extension.assert_hardware_compatible()

@@ -27,6 +27,9 @@ class Registry:
     def register(self, given: type[_Extension] | _Extension | Op) -> None:
         self._add_any(self._registered, self._registered_ops, given)
 
+    def outside(self) -> list[_Extension]:
+        return [*self._outside().values()]
+
     def declarations(self) -> dict[str, Op]:
         self._read_plugins()
         return {**builtin_ops(), **self._plugin_ops, **self._registered_ops}

@@ -82,6 +82,23 @@ def test_it_lists_a_subclass_s_own_extensions_and_those_without_an_op(registry):
     assert (winner(facts, "OwnLoader"), winner(facts, "lonely")) == ("own", "lonely")
 
 
+def test_it_takes_the_names_of_ops_and_extensions(cli):
+    facts = cli("report", "rms_norm", "linear_cpu", "--json").json
+    assert [op["name"] for op in facts["ops"]] == ["linear", "rms_norm"]
+    assert {entry["op"] for entry in facts["extensions"]} == {"linear", "rms_norm"}
+    assert "flash_attention" not in cli("report", "rms_norm").out
+    assert "did you mean rms_norm" in cli("report", "rms_nrom").err
+
+
+@pytest.mark.parametrize("op", [None, "rms_nrom"])
+def test_a_misspelt_name_is_a_problem_and_a_warning(registry, op):
+    KernelLoader.register_extension(type("Mine", (Extension,), {"name": "rms_nrom_mine", "op": op}))
+    (problem,) = KernelLoader().report(as_dict=True)["problems"]
+    assert "rms_nrom_mine is no backend of rms_norm," in problem
+    with pytest.warns(UserWarning, match="if 'rms_nrom' is a misspelling"):
+        KernelLoader().load("rms_norm")
+
+
 def test_it_builds_and_writes_nothing(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNEL_LOADER_CACHE", str(tmp_path / "cache"))
     register("unloaded", load=failing(AssertionError("loaded")))
@@ -119,6 +136,9 @@ def test_a_probe_that_raises_stops_nothing(cli, monkeypatch, error):
     facts = cli("--json").json
     assert "no driver" in entries(facts)[name]["reason"]
     assert winner(facts) != name
+    assert (
+        f"{name}: the hardware check failed: {type(error).__name__}: no driver" in facts["problems"]
+    )
     assert facts["compilers"] is None
     assert "reading compilers failed" in cli().out
 

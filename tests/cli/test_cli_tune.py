@@ -69,12 +69,13 @@ def test_later_runs_add_to_the_file_until_it_is_forgotten(tune, cli):
     assert "no times" in cli("tune", "--forget").out
 
 
-def test_an_extension_that_fails_the_reference_check_is_not_admitted(tune):
+def test_an_extension_that_fails_the_reference_check_is_not_admitted(tune, monkeypatch):
     def wrong_when_long(q, k, v):
         return v if q.shape[1] == 300 else attend(q, k, v)
 
+    monkeypatch.setenv("KERNEL_LOADER_SELF_CHECK", "0")
     name = register("wrong", wrong_when_long)
-    assert selected() == name  # the self-check's sample is too short to show it
+    assert selected() == name
     tune()
     assert selected() == OURS
     assert "rejected by tune: long" in KernelLoader().load("flash_attention").explain(*QKV)

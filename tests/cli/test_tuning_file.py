@@ -1,6 +1,9 @@
 """The stored format, and what the loader concludes from given times."""
 
 import json
+import runpy
+import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -10,12 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernel_loader import KernelLoader
-from kernel_loader._dispatch.tuning import store
+from kernel_loader._dispatch.tuning import source, store
 from kernel_loader._dispatch.tuning.evidence import Entrant, Evidence, Measurement
+from kernel_loader.op_builder.spec import short_digest
 
 OURS, SDPA = "flash_attention_cpu", "flash_attention_sdpa"
 QKV = [torch.ones(1, 300, 1, 8)] * 3
-MACHINE = {"cpu": "Some CPU", "isa": "avx2", "kernel_loader": "0.1.0", "torch": "2.13.0"}
+MACHINE = {"cpu": "Some CPU", "isa": "avx2", "torch": "2.13.0"}
+NAME_IN_0_1 = "14a6df93cb432b1579c4.json"
 
 # Users have files like this one. Every later release must go on reading it.
 FORMAT_1 = """{
@@ -35,6 +40,12 @@ FORMAT_1 = """{
   ]
 }"""
 
+BACKEND = """
+from kernel_loader import _CppExtension
+class Mine(_CppExtension):
+    def sources_files(self): return ["kernel.cpp"]
+"""
+
 
 @pytest.fixture
 def file(monkeypatch, tmp_path, registry):
@@ -48,20 +59,62 @@ def file(monkeypatch, tmp_path, registry):
 
 @pytest.mark.filterwarnings("error")
 def test_format_1_is_read_and_followed(file):
-    file.write_text(FORMAT_1)
-    assert file.name == "14a6df93cb432b1579c4.json"
+    file.with_name(NAME_IN_0_1).write_text(FORMAT_1)
+    file.with_name("newer.json").write_text(FORMAT_1.replace("Some CPU", "Another CPU"))
     kernel = KernelLoader().load("flash_attention")
     assert kernel.select(*QKV, causal=True) == SDPA
     assert "measured 2.00 ms on a long call" in kernel.explain(*QKV, causal=True)
     assert kernel.select(*QKV, causal=True, window=(9, 0)) == OURS
 
 
-def test_format_1_is_written(file):
-    file.write_text(FORMAT_1)
-    measurements = store.find().tuning.measurements
-    file.unlink()
-    store.save(measurements, [])
-    assert json.loads(file.read_text()) == json.loads(FORMAT_1) | {"packages": {}}
+def test_a_file_of_0_1_is_carried_on_with_digests_until_it_is_forgotten(file, registry):
+    (old := file.with_name(NAME_IN_0_1)).write_text(FORMAT_1)
+    store.save([], [])
+
+    want = json.loads(FORMAT_1) | {"machine": MACHINE, "packages": {}}
+    for entrant in want["measurements"][0]["entrants"]:
+        extension = registry.find(entrant["extension"])
+        entrant["source"] = extension and source.source_digest(extension)
+    assert (json.loads(file.read_text()), old.read_text()) == (want, FORMAT_1)
+    assert store.forget() == [str(file), str(old)]
+    assert store.find().path is None
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("changed", "winner"), [(SDPA, OURS), ("flash_attention_xla", SDPA)])
+def test_only_the_times_of_a_backend_that_changed_are_dropped(file, monkeypatch, changed, winner):
+    file.write_text(FORMAT_1.replace("flash_attention_x", "flash_attention_xla"))
+    store.save([], [])
+    monkeypatch.setattr(
+        store, "source_digest", lambda e: "new" if e.name == changed else source.source_digest(e)
+    )
+
+    kernel = KernelLoader().load("flash_attention")
+    assert kernel.select(*QKV, causal=True) == winner
+    assert "measured 4.00 ms" in kernel.explain(*QKV, causal=True)
+    assert f"so tune again: {changed}" in " ".join(KernelLoader().report().split())
+
+
+def test_each_backend_of_an_op_has_a_digest_of_its_own(registry):
+    for op in registry.ops():
+        digests = [source.source_digest(extension) for extension in registry.extensions(op)]
+        assert len({*digests, None, short_digest()}) == len(digests) + 2, op
+
+
+def test_a_digest_follows_code_but_not_its_comments_or_its_place(tmp_path, monkeypatch):
+    def digest(folder, python="SIZE = 1", header="int size = 1;"):
+        (home := tmp_path / folder).mkdir()
+        (home / f"{folder}.h").write_text(header)
+        (home / "kernel.cpp").write_text(f'#include "{folder}.h"\n#include <kernel_loader.h>')
+        (home / "backend.py").write_text(f"{python}\n{BACKEND}")
+        module = types.ModuleType(folder)
+        vars(module).update(runpy.run_path(str(home / "backend.py"), run_name=folder))
+        monkeypatch.setitem(sys.modules, folder, module)
+        return source.source_digest(module.Mine())
+
+    first = digest("first")
+    assert first == digest("moved", '"""Why."""\nimport os\nSIZE=1  # one', "int size=1; // one")
+    assert len({first, digest("longer", "SIZE = 2"), digest("wider", header="int size = 2;")}) == 3
 
 
 @pytest.mark.parametrize(
@@ -82,6 +135,7 @@ def test_format_1_is_written(file):
         ("0.002", "null", "damaged"),
         ('["causal"]', '"causal"', "damaged"),
         ('"entrants"', '"others"', "damaged"),
+        ('"heavy"', '"source": 1, "heavy"', "damaged"),
     ],
     ids=lambda text: text[:20],
 )

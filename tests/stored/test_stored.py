@@ -132,11 +132,11 @@ def test_a_tuning_file_is_read_whole_and_followed(release, tmp_path, monkeypatch
     content = json.loads((release / "tuning.json").read_text())
     monkeypatch.setattr(store, "tuning_folder", lambda: str(tmp_path))
     monkeypatch.setenv("KERNEL_LOADER_TUNING", "1")
-    content["machine"] = store.machine_key()  # times hold only where they were taken
+    content["machine"] |= store.machine_key()  # times hold only where they were taken
     for measurement in content["measurements"]:
         if (measurement["size"], measurement["features"]) == ("small", ["backward"]):
             measurement["entrants"][0]["seconds"] = 1.0
-    Path(store.own_path()).write_text(json.dumps(content))
+    (tmp_path / "named by its release.json").write_text(json.dumps(content))
 
     assert len(store.find().tuning.measurements) == len(content["measurements"])
     kernel, x = KernelLoader().load("rms_norm"), torch.ones(2, 8, requires_grad=True)

@@ -40,13 +40,20 @@ class BuiltinExtension(_Extension):
 
         return checked
 
+    def _is_ours(self) -> bool:
+        """A subclass that overrides `load` is outside code, whatever it inherits from."""
+        return type(self).load is BuiltinExtension.load
+
     def _implementation(self) -> Any:
         """What another package's `load` would return: a callable, or launches."""
         return getattr(self._import(), self.op)
 
     def _import(self) -> ModuleType:
+        return importlib.import_module(self._module_name())
+
+    def _module_name(self) -> str:
         module = self._module or self.name.removeprefix(f"{self.op}_")
-        return importlib.import_module(f"{self._family()}.{module}")
+        return f"{self._family()}.{module}"
 
     def _family(self) -> str:
         assert self._declaration and self._declaration._contract_module

@@ -2,11 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from kernel_loader._dispatch import system
-from kernel_loader._dispatch.ranking import Verdict, availability, in_rank_order, priority_on
+from kernel_loader._dispatch.misspelling import misspelt_names
+from kernel_loader._dispatch.ranking import (
+    HARDWARE_CHECK,
+    Verdict,
+    availability,
+    in_rank_order,
+    priority_on,
+)
 from kernel_loader._dispatch.registry import REGISTRY, instantiate
 from kernel_loader._dispatch.settings import Patterns, Settings, read_patterns, unmatched_patterns
 from kernel_loader._dispatch.tuning import store
@@ -14,7 +21,7 @@ from kernel_loader._dispatch.tuning.evidence import UNTUNED, Tuning
 from kernel_loader.extensions import builtin_ops
 from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.machine import ACCELERATOR_TYPES, this_machine
-from kernel_loader.extensions.core.refusal import Refusal
+from kernel_loader.extensions.core.refusal import Refusal, refusal_from
 from kernel_loader.op_builder import cache, isa, toolchain
 from kernel_loader.op_builder.environment import SettingError, read_switch
 
@@ -58,6 +65,7 @@ def gather(
         ignored = stored.problem if followed else "KERNEL_LOADER_TUNING is off"
         facts["tuning"] = {"file": stored.path, "ignored": ignored if stored.path else None}
         tuning = stored.tuning if followed else UNTUNED
+        facts["tuning"]["outdated"] = tuning.outdated()
 
     settings = Settings(read_patterns("prefer", prefer), read_patterns("disable", disable))
     facts["ops"], facts["extensions"] = [], []
@@ -71,6 +79,13 @@ def gather(
             facts["extensions"] += entries
     problems += unmatched_patterns(settings, [entry["name"] for entry in facts["extensions"]])
     return facts | {"problems": list(dict.fromkeys(problems))}
+
+
+def narrowed(facts: Facts, ops: Collection[str]) -> Facts:
+    return facts | {
+        "ops": [op for op in facts["ops"] if op["name"] in ops],
+        "extensions": [entry for entry in facts["extensions"] if entry["op"] in ops],
+    }
 
 
 def tuned_classes(tuning: Tuning, op: str) -> list[Facts]:
@@ -126,6 +141,7 @@ def _extensions_by_op(problems: list[str]) -> dict[str, Sequence[_Extension]]:
         ops = REGISTRY.ops()
         for plugin, error in REGISTRY.broken_plugins().items():
             problems.append(f"plugin {plugin} failed to load: {' '.join(error.split())}")
+        problems += misspelt_names()
     for op in ops:
         with _noting(problems, f"the extensions of {op}"):
             found[op] = REGISTRY.extensions(op)
@@ -138,7 +154,7 @@ def _ranked_entries(
     op: str, extensions: Sequence[_Extension], settings: Settings, problems: list[str]
 ) -> list[Facts]:
     entries = []
-    for verdict in in_rank_order(map(_verdict, extensions), settings):
+    for verdict in in_rank_order((_verdict(e, problems) for e in extensions), settings):
         extension, refusals = verdict.extension, verdict.refusals
         build = "jit" if extension.support_jit else None
         with _noting(problems, f"the build of {extension.name}"):
@@ -162,13 +178,14 @@ def _ranked_entries(
     return entries
 
 
-def _verdict(extension: _Extension) -> Verdict:
+def _verdict(extension: _Extension, problems: list[str]) -> Verdict:
     try:
         refusals = availability(extension, this_machine())
     except SettingError as error:
         refusals = (Refusal(str(error)),)
     except _FAILURES as error:
-        refusals = (Refusal(f"the hardware check failed: {type(error).__name__}: {error}"),)
+        refusals = (refusal_from(error, HARDWARE_CHECK),)
+    problems += [f"{extension.name}: {r}" for r in refusals if r.reason.startswith(HARDWARE_CHECK)]
     return Verdict(extension, priority_on(extension, this_machine()), refusals)
 
 

@@ -72,6 +72,8 @@ def _overview(facts: Facts) -> Iterator[tuple[str, str]]:
             "Tuning",
             tuning["file"] + ignored if tuning["file"] else "none; ranking is by priority",
         )
+        if outdated := tuning["outdated"]:
+            yield "", f"changed since they were timed, so tune again: {', '.join(outdated)}"
     if environment := facts["environment"]:
         yield "Environment", "\n".join(f"{name}={value}" for name, value in environment.items())
 

@@ -1,7 +1,7 @@
 """What measured times say about a call. Consulted once for each kind of call, never per call."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from kernel_loader._dispatch.text import duration
@@ -19,6 +19,7 @@ class Entrant(NamedTuple):
     seconds: float | None  # None if it was rejected
     heavy: bool = False  # its memory outgrows its inputs, so the time may not hold at other sizes
     rejected: str | None = None  # how it failed the reference check
+    source: str | None = None  # the digest of its code when it was timed, which 0.1.0 did not keep
 
 
 class Measurement(NamedTuple):
@@ -105,29 +106,45 @@ class Choice(NamedTuple):
 
 
 class Tuning:
-    def __init__(self, measurements: Iterable[Measurement] = ()) -> None:
-        self.measurements = tuple(measurements)
+    def __init__(
+        self,
+        measurements: Iterable[Measurement] = (),
+        source_of: Callable[[str], str | None] = lambda name: None,
+    ) -> None:
+        """`source_of` gives the digest of an extension's code as it is now, if that is known."""
+        self.measurements, self._source_of = tuple(measurements), source_of
 
     def evidence(self, op: str, call: Call, machine: Machine) -> Evidence:
         label = device_label(call, machine) if self.measurements else ""
-        return Evidence(self._of(op, label, call.dtype), call.size, call.needs)
+        return Evidence(_on(self.current(op), label, call.dtype), call.size, call.needs)
 
     def choices(self, op: str) -> list[Choice]:
+        measurements = self.current(op)
         firsts: dict[tuple[object, ...], Measurement] = {}
-        for m in self.measurements:
-            if m.op == op:
-                firsts.setdefault((m.device, m.dtype, m.size, m.features), m)
+        for m in measurements:
+            firsts.setdefault((m.device, m.dtype, m.size, m.features), m)
         choices = []
         for m in firsts.values():
-            evidence = Evidence(self._of(op, m.device, m.dtype), m.size, m.features)
+            evidence = Evidence(_on(measurements, m.device, m.dtype), m.size, m.features)
             names = [entrant.extension for entrant in m.entrants]
             times = {name: evidence.describe(name) or "" for name in names}
             winner = evidence.order(names)[0]
             choices.append(Choice(m.device, m.dtype, m.size, m.features, names[0], winner, times))
         return choices
 
-    def _of(self, op: str, device: str, dtype: str) -> list[Measurement]:
-        return [m for m in self.measurements if m[:3] == (op, device, dtype)]
+    def current(self, op: str) -> list[Measurement]:
+        """Without the times of extensions that have changed."""
+        own = [m for m in self.measurements if m.op == op]
+        stale = self._stale(own)
+        kept = ((m, [e for e in m.entrants if (e.extension, e.source) not in stale]) for m in own)
+        return [m._replace(entrants=tuple(entrants)) for m, entrants in kept if entrants]
+
+    def outdated(self) -> list[str]:
+        return sorted({name for name, _ in self._stale(self.measurements)})
+
+    def _stale(self, measurements: Iterable[Measurement]) -> set[tuple[str, str | None]]:
+        timed = {(e.extension, e.source) for m in measurements for e in m.entrants if e.source}
+        return {(name, then) for name, then in timed if self._source_of(name) not in (then, None)}
 
 
 UNTUNED = Tuning()
@@ -137,6 +154,10 @@ def device_label(call: Call, machine: Machine) -> str:
     """Names the model of an accelerator, since one machine may have several."""
     device = None if call.device == "cpu" else machine.device(call.device, call.device_index)
     return f"{call.device} {device}" if device else call.device
+
+
+def _on(measurements: Iterable[Measurement], device: str, dtype: str) -> list[Measurement]:
+    return [m for m in measurements if (m.device, m.dtype) == (device, dtype)]
 
 
 def _meetings(

@@ -1,14 +1,16 @@
-"""The tuning files: one for each combination of hardware and versions that shares the cache."""
+"""The tuning files: one for each combination of CPU and torch that shares the cache."""
 
 import contextlib
 import functools
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kernel_loader._dispatch.registry import REGISTRY
 from kernel_loader._dispatch.system import cpu_name, versions
 from kernel_loader._dispatch.tuning.evidence import UNTUNED, Entrant, Measurement, Tuning
+from kernel_loader._dispatch.tuning.source import source_digest
 from kernel_loader._dispatch.warn import warn_once
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.op_builder.cache import cache_folder
@@ -24,6 +26,7 @@ class Stored(NamedTuple):
     tuning: Tuning = UNTUNED
     packages: Mapping[str, str] = {}  # the versions of those behind the timed extensions
     problem: str | None = None  # why the file is ignored
+    is_own: bool = False  # it was measured on this machine
 
 
 def tuning_folder() -> str:
@@ -31,9 +34,7 @@ def tuning_folder() -> str:
 
 
 def machine_key() -> dict[str, str]:
-    found = versions()
-    key = {"cpu": cpu_name(), "isa": chosen_isa()}
-    return key | {"kernel_loader": found["kernel_loader"], "torch": found["torch"]}
+    return {"cpu": cpu_name(), "isa": chosen_isa(), "torch": versions()["torch"]}
 
 
 def own_path() -> str:
@@ -51,11 +52,12 @@ def current_tuning() -> Tuning:
 
 def find() -> Stored:
     """This machine's file. Failing that, the newest other one, which says why it does not apply."""
-    stamps = _stamps()
-    if not stamps:
-        return Stored()
-    path = own_path() if own_path() in stamps else max(stamps, key=stamps.__getitem__)
-    return _read(path, stamps[path], tuple(machine_key().items()))
+    first = None
+    for stored in _all_files():
+        if stored.is_own or stored.path == own_path():
+            return stored
+        first = first or stored
+    return first or Stored()
 
 
 def save(new: Sequence[Measurement], packages: Iterable[str]) -> None:
@@ -72,21 +74,37 @@ def save(new: Sequence[Measurement], packages: Iterable[str]) -> None:
         "machine": machine_key(),
         "packages": {name: version for name, version in installed.items() if version},
         "measurements": [
-            m._asdict() | {"entrants": [entrant._asdict() for entrant in m.entrants]}
-            for m in (*kept, *new)
+            m._asdict() | {"entrants": [*map(_record, m.entrants)]} for m in (*kept, *new)
         ],
     }
     write_atomically(path, json.dumps(content).encode())
 
 
-def forget() -> str | None:
-    """Remove this machine's file, if there is one, and return its path."""
-    path = own_path()
-    try:
-        os.remove(path)
-    except FileNotFoundError:
-        return None
-    return path
+def forget() -> list[str]:
+    """Remove this machine's files, and return their paths."""
+    paths = [s.path for s in _all_files() if s.path and (s.is_own or s.path == own_path())]
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path)
+    return paths
+
+
+def _all_files() -> Iterator[Stored]:
+    """`own_path`, then the newest first. The name of a file of 0.1.0 depends on its version."""
+    if stamps := _stamps():
+        own, key = own_path(), tuple(machine_key().items())
+        for path in sorted(stamps, key=lambda path: (path == own, stamps[path]), reverse=True):
+            yield _read(path, stamps[path], key)
+
+
+def _source_of(name: str) -> str | None:
+    extension = REGISTRY.find(name)
+    return extension and source_digest(extension)
+
+
+def _record(entrant: Entrant) -> dict[str, Any]:
+    """Times that have no digest take the present one, so that the next change outdates them."""
+    return entrant._asdict() | {"source": entrant.source or _source_of(entrant.extension)}
 
 
 def _stamps() -> dict[str, tuple[int, ...]]:
@@ -99,7 +117,7 @@ def _stamps() -> dict[str, tuple[int, ...]]:
     return stamps
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=64)
 def _read(path: str, stamp: tuple[int, ...], key: tuple[tuple[str, str], ...]) -> Stored:
     """`stamp` is there to make a changed file miss the cache."""
     try:
@@ -107,17 +125,19 @@ def _read(path: str, stamp: tuple[int, ...], key: tuple[tuple[str, str], ...]) -
             content = json.load(file)
         if (found := _checked(content["format"], int)) != FORMAT:
             return Stored(path, problem=f"its format is {found}, and this release reads {FORMAT}")
-        then = {name: content["machine"][name] for name, _ in key} | content["packages"]
-        now = {name: this_machine().package_version(name) for name in content["packages"]} | dict(
-            key
-        )
+        machine, packages = content["machine"], content["packages"]
+        is_own = all(machine[name] == value for name, value in key)
+        then = {name: machine[name] for name, _ in key} | packages
+        now = {name: this_machine().package_version(name) for name in packages} | dict(key)
         for name, value in then.items():
             if now[name] not in (value, None):  # what is uninstalled no longer competes
-                return Stored(path, problem=f"it was measured with {name} {value}, not {now[name]}")
-        return Stored(path, Tuning(map(_measurement, content["measurements"])), content["packages"])
+                problem = f"it was measured with {name} {value}, not {now[name]}"
+                return Stored(path, problem=problem, is_own=is_own)
+        tuning = Tuning(map(_measurement, content["measurements"]), _source_of)
+        return Stored(path, tuning, packages, is_own=True)
     except OSError as error:
         return Stored(path, problem=f"it cannot be read ({error.strerror})")
-    except (LookupError, RecursionError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         return Stored(path, problem=f"it is damaged ({type(error).__name__}: {error})")
 
 
@@ -135,11 +155,12 @@ def _measurement(record: Any) -> Measurement:
 
 def _entrant(record: Any) -> Entrant:
     name, heavy = _checked(record["extension"], str), _checked(record["heavy"], bool)
+    source = _checked(record.get("source"), str, type(None))
     if rejected := _checked(record["rejected"], str, type(None)):
-        return Entrant(name, None, heavy, rejected)
+        return Entrant(name, None, heavy, rejected, source)
     if not 1e-12 < (seconds := _checked(record["seconds"], float, int)) < 1e12:
         raise ValueError(f"{seconds} is not a time")
-    return Entrant(name, seconds, heavy)
+    return Entrant(name, seconds, heavy, None, source)
 
 
 def _checked(value: Any, *kinds: type) -> Any:
