@@ -10,69 +10,146 @@ import inspect
 from types import FunctionType, MethodType
 from typing import Any
 
+from torch.compiler import is_compiling
+from torch.jit import ScriptModule
 from torch.nn import Module
+from torch.nn.modules.lazy import LazyModuleMixin
 
+from kernel_loader import nn
+from kernel_loader._dispatch.kernel import Kernel
+from kernel_loader._patching.libraries import Forward, Replacement, imported_rules, rules_of_class
 from kernel_loader._patching.products import MARK, stock_class
-from kernel_loader._patching.replacements import (
-    Forward,
-    Replacement,
-    replacement_for,
-)
+from kernel_loader._patching.recording.formulas import may_be_norm
+from kernel_loader._patching.recording.programs import STOCK, run_recorded, usual_program
+from kernel_loader._patching.recording.record import code_class
+from kernel_loader._patching.replacements import is_parametrized, replacement_for
+from kernel_loader._patching.routing import ATTENTION, may_call_sdpa
+from kernel_loader._sdpa.override import SdpaOverride
 from kernel_loader._stored import stored
-from kernel_loader.integrations.transformers.parts import register
+from kernel_loader.nn._blocks import BlockLayer
 
-_BOUND_FORWARDS = ("forward", "_old_forward")  # where accelerate and `kernels` keep the method
+BOUND_FORWARDS = ("forward", "_old_forward")  # where accelerate and `kernels` keep the method
 # What parametrizations and FSDP put in the subclasses that they make, besides properties.
 _WRAPPER_MEMBERS = {"__module__", "__doc__", "__deepcopy__", "__getstate__", "__slotnames__"}
+_OURS = (nn.Linear.forward, nn.LayerNorm.forward, nn.RMSNorm.forward)
 
 
 def patch_layer(module: Module) -> None:
-    stock: Any = type(module)
-    if patched := _patched_class(stock):
-        module.__class__ = patched
-        _rebind(module, stock.forward, patched.forward)
-    if hasattr(type(module), "_patched_class"):
-        vars(module)[MARK] = True
+    """If anything of it can run on our ops. Its children must have had their turn."""
+    stock = code_class(module)
+    is_patched = hasattr(type(module), "_patched_class")
+    if not is_patched and not may_swap(module):
+        return
+    if replacement_for(stock) is not None:
+        _mark(module)
+    elif may_call_sdpa(module, stock) or any(r.calls_sdpa(module) for r in rules_of_class(stock)):
+        route_attention(module, vars(module).get(ATTENTION))
+    elif is_patched or (
+        (program := usual_program(module)) and (program.fusions or may_be_norm(program.tape))
+    ):
+        _mark(module)
+
+
+def route_attention(module: Module, attention: Kernel | None) -> None:
+    """Patches the layer, with its calls of torch's SDPA on this kernel, or on the default."""
+    if _mark(module):
+        vars(module)[ATTENTION] = attention
 
 
 def unpatch_layer(module: Module) -> None:
     if patched := getattr(type(module), "_patched_class", None):
         module.__class__ = _without_patch(type(module))
         _rebind(module, patched.forward, patched._stock_class.forward)
-    vars(module).pop(MARK, None)
+    for name in (MARK, ATTENTION):
+        vars(module).pop(name, None)
 
 
 @stored
 def new_patched_layer(stock: Any) -> Module:
-    register()
+    """Pickles of patched models refer to this function by name."""
+    for rules in imported_rules():
+        rules.before_unpickling()
     layer: Module = stock.__new__(stock)
-    patch_layer(layer)
+    _mark(layer)
     return layer
+
+
+def may_swap(module: Module) -> bool:
+    """Not if another tool goes by the class, as those do that make one, or make its instances."""
+    kind: Any = type(module)
+    if isinstance(module, BlockLayer | LazyModuleMixin | ScriptModule) or is_parametrized(module):
+        return False
+    if kind.forward is Module.forward or kind.forward in _OURS:
+        return False
+    if any(getattr(kind, n) is not getattr(Module, n) for n in ("__new__", "__reduce__")):
+        return False
+    return not any(rules.keeps_class(module) for rules in rules_of_class(kind))
+
+
+def _mark(module: Module) -> bool:
+    stock: Any = type(module)
+    if not hasattr(stock, "_patched_class"):
+        if (patched := _patched_class(stock)) is None:
+            return False
+        module.__class__ = patched
+        _rebind(module, stock.forward, patched.forward)
+    vars(module)[MARK] = True
+    return True
 
 
 @functools.cache
 def _patched_class(stock: Any) -> Any:
-    """It keeps the name, by which transformers and accelerate find layers."""
-    ours = None if hasattr(stock, "_patched_class") else replacement_for(stock)
-    if ours is None:
-        return None
+    """It keeps the names, by which libraries find layers, and note their classes in files."""
+    ours = replacement_for(stock)
     members = {
-        "forward": _switching(stock, ours),
+        "forward": _switching(stock, ours or _recorded(stock)),
         "_stock_class": stock,
-        "__module__": __name__,
+        "_is_recorded": ours is None,
+        ATTENTION: False,
+        "__module__": stock.__module__,
+        "__qualname__": stock.__qualname__,
         "__reduce_ex__": _reduce,
     }
-    patched: Any = type(stock.__name__, (stock,), members)
+    if ours is None:
+        members["__call__"] = _calling(stock)
+    try:
+        patched: Any = type(stock.__name__, (stock,), members)
+    except Exception:  # its `__init_subclass__` refuses
+        return None
     patched._patched_class = patched
     return patched
+
+
+def _recorded(stock: Any) -> Replacement:
+    def forward(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if (out := run_recorded(self, args, keywords)) is not STOCK:
+            return out
+        if self._kernel_loader_attention is False:
+            return stock.forward(self, *args, **keywords)
+        with SdpaOverride(self._kernel_loader_attention):
+            return stock.forward(self, *args, **keywords)
+
+    return Replacement(forward, "", True)
+
+
+def _calling(stock: Any) -> Forward:
+    """A wrapper from before the patch holds the stock `forward`, whose attention is ours too."""
+
+    def call(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if self._kernel_loader_attention is False or is_compiling() or "forward" not in vars(self):
+            return stock.__call__(self, *args, **keywords)
+        with SdpaOverride(self._kernel_loader_attention):
+            return stock.__call__(self, *args, **keywords)
+
+    return call
 
 
 def _switching(stock: Any, replacement: Replacement) -> Forward:
     """Runs `ours` on a marked layer, unless the stock class has since got another `forward`."""
     recognised, mark = stock.forward, MARK
-    ours, _, takes_any = replacement
+    ours, takes_any = replacement.forward, replacement.takes_any
 
-    def forward(self: Any, *args: Any, **keywords: Any) -> Any:  # bound, it pickles by this name
+    def forward(self: Any, /, *args: Any, **keywords: Any) -> Any:  # bound, it pickles by this name
         if getattr(self, mark, False) and stock.forward is recognised:
             if takes_any:
                 return ours(self, *args, **keywords)
@@ -82,11 +159,12 @@ def _switching(stock: Any, replacement: Replacement) -> Forward:
                 return ours(self, keywords[name])
         return stock.forward(self, *args, **keywords)
 
-    name = [*inspect.signature(recognised).parameters][-1]  # families name it differently
+    name = None if takes_any else [*inspect.signature(recognised).parameters][-1]
     code = forward.__code__.replace()  # torch.compile limits graphs per code object
     # Tracers read the stock signature, and TorchScript its source, which needs the stock globals.
     scope = getattr(recognised, "__globals__", globals())
     switching = FunctionType(code, scope, closure=forward.__closure__)
+    vars(switching).update(getattr(recognised, "__dict__", {}))
     switching.__module__ = __name__
     switching.__wrapped__ = recognised  # type: ignore[attr-defined]
     return switching
@@ -104,7 +182,7 @@ def _reduce(layer: Any, protocol: int) -> Any:
 
 def _rebind(module: Module, old: Forward, new: Forward) -> None:
     state = vars(module)
-    for name in _BOUND_FORWARDS:
+    for name in BOUND_FORWARDS:
         if state.get(name) == MethodType(old, module):
             state[name] = MethodType(new, module)
 

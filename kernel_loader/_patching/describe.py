@@ -1,27 +1,34 @@
 """`describe`: each kind of layer in a model, and what runs it."""
 
+import functools
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn import Module
-from transformers import PreTrainedModel
 
+from kernel_loader import nn
 from kernel_loader._dispatch.text import columns
-from kernel_loader._patching.patch import module_of
-from kernel_loader._patching.products import MARK, stock_class
+from kernel_loader._patching.classes import BOUND_FORWARDS, may_swap
+from kernel_loader._patching.libraries import Rules, models_of, rules_of
+from kernel_loader._patching.products import MARK
 from kernel_loader._patching.quantizing.layers import NOT_QUANTIZED
-from kernel_loader._patching.replacements import causal_lm_loss, replacement_for
-from kernel_loader.integrations.transformers.parts import (
-    attention_status,
-    experts_status,
-    loss_status,
-)
-from kernel_loader.nn import QuantizedLinear
+from kernel_loader._patching.recording.programs import Program, activation_of, usual_program
+from kernel_loader._patching.recording.record import code_class
+from kernel_loader._patching.recording.steps import Kind
+from kernel_loader._patching.replacements import replacement_for
+from kernel_loader._patching.routing import ATTENTION
 from kernel_loader.nn._blocks import BlockLayer
 from kernel_loader.nn._fit import is_plain
+from kernel_loader.nn._torch_serves import torch_serves
 
-_BOUND_FORWARDS = ("forward", "_old_forward")  # accelerate's hooks end in the second
+_OURS = {nn.Linear.forward: "linear", nn.LayerNorm.forward: "layer_norm"}
+_OURS[nn.RMSNorm.forward] = "rms_norm"
+_TORCH_MAY_SERVE = {*_OURS.values(), "fused_linear", "add_rms_norm", "rotary_embedding"}
+_TORCH_MAY_SERVE |= {"silu_and_mul", "gelu_and_mul"}
+_WITH_REFERENCES = (torch.nn.Linear, torch.nn.LayerNorm, torch.nn.RMSNorm)
+_NO_KERNEL = "left alone: we have no kernel for what it computes"
 
 
 class Description(str):
@@ -32,54 +39,120 @@ class Description(str):
 
 
 def describe(model: Any) -> str:
-    """A table of each kind of layer: the ops that it runs on, or why it was left alone."""
-    root = module_of(model)
-    found = Counter((type(layer).__name__, s) for layer in root.modules() if (s := _status(layer)))
+    """A table of each kind of layer that computes: the ops that it runs on, or why it has none."""
+    found: Counter[tuple[str, str]] = Counter()
+    for root in models_of(model).values():
+        libraries = rules_of(root)
+        decided: dict[int, str] = {}  # by a layer's parents, which come first
+        for layer in root.modules():
+            if status := _status(layer, libraries, decided):
+                found[type(layer).__name__, status] += 1
+        found.update(row for rules in libraries for row in rules.other_rows(root))
     rows = [[name, str(count), status] for (name, status), count in found.items()]
-    if any(vars(layer).get("_loss_function") is causal_lm_loss for layer in root.modules()):
-        rows.append(["the loss", "1", loss_status(root) or "cross_entropy"])
-    elif status := loss_status(root):
-        rows.append(["the loss", "1", status])
     return Description("\n".join(columns([["layer", "count", "runs on"], *rows], left=3)))
 
 
-def _status(layer: Module) -> str | None:
-    """None for one that only holds others."""
-    if isinstance(layer, PreTrainedModel):
-        return None
-    if isinstance(layer, QuantizedLinear):
+def _status(layer: Module, libraries: Sequence[Rules], decided: dict[int, str]) -> str | None:
+    """None for one that does nothing, or only calls others."""
+    if isinstance(layer, nn.QuantizedLinear):
         return f"quantized_linear, in {layer.format}"
     if isinstance(layer, BlockLayer):
         return f"rows of blocks in {layer.format}"
-    parts = [experts_status(layer) or _own_ops(layer), attention_status(layer)]
+    served = [status for rules in libraries if (status := rules.status(layer))]
+    own = _own_status(layer, decided)
+    if own and not own.startswith("left alone"):
+        served.insert(0, own)
+    parts = served or [own]
     if reason := vars(layer).get(NOT_QUANTIZED):
         parts.append(f"not quantized: {reason}")
-    if not any(parts) and (layer._parameters or not layer._modules):
-        return "left alone: we have no kernel for what it computes"
     return "; ".join(filter(None, parts)) or None
 
 
-def _own_ops(layer: Module) -> str | None:
+def _own_status(layer: Module, decided: dict[int, str]) -> str | None:
+    stock = code_class(layer)
+    if stock.forward is Module.forward and "forward" not in vars(layer):
+        return None
+    if isinstance(layer, torch.jit.ScriptModule):
+        return "left alone: it is TorchScript"
+    if stock.forward in _OURS:
+        return decided.get(id(layer)) or _by_weights(layer, _OURS[stock.forward])
+    replacement = replacement_for(stock)
+    program = None if replacement else usual_program(layer)
+    if program and not (program.fusions or _computes(program) or ATTENTION in vars(layer)):
+        return None
+    if id(layer) in decided:
+        return decided[id(layer)]
+    ops = replacement.ops if replacement else _recorded_ops(layer, program)
+    if not ops:
+        return _why_no_ops(layer, program)
+    if reason := _why_stock(layer):
+        return f"left alone: {reason}"
+    if replacement and replacement.why_not and (reason := replacement.why_not(layer)):
+        decided.update({id(part): f"left alone: {reason}" for part in layer.modules()})
+        return decided[id(layer)]
+    _note_fused_parts(layer, program, decided)
+    return _by_weights(layer, ops)
+
+
+def _computes(program: Program) -> bool:
+    """In steps of its own."""
+    steps = (step for step in program.tape.steps if not step.owner)
+    return bool(program.tape.doubt) or any(
+        step.kind is Kind.RESULT and step.name not in ("getitem", "unpacked") for step in steps
+    )
+
+
+def _recorded_ops(layer: Module, program: Program | None) -> str:
+    fusions = program.fusions if program else []
+    ops = [op for fusion in fusions for op in fusion.op.split(", ")]
+    if program and program.norm_kind:
+        ops = ops[:1]
+    if ATTENTION in vars(layer) and "flash_attention" not in ops:
+        ops.append("flash_attention, where it calls torch's SDPA")
+    return ", ".join(dict.fromkeys(ops))
+
+
+def _why_no_ops(layer: Module, program: Program | None) -> str:
+    doubt = program and program.tape.doubt
+    if doubt and not type(layer).__module__.startswith("torch.") and may_swap(layer):
+        return f"left alone: its code {doubt}"
+    return "left alone: its own code runs between its layers" if layer._modules else _NO_KERNEL
+
+
+def _why_stock(layer: Module) -> str | None:
     state = vars(layer)
-    kind: Any = getattr(type(layer), "_stock_class", type(layer))
-    if (replacement := replacement_for(kind)) is None:
-        bases = (
-            base
-            for base in kind.__mro__[1:-1]
-            if issubclass(base, Module) and replacement_for(stock_class(base))
-        )
-        base = next(bases, None)
-        if base is None:
-            return None
-        return f"left alone: a subclass of {base.__name__} may compute something else"
     if MARK not in state:
-        return "left alone: the model is not patched, or this layer was added later"
-    own = next((state[name] for name in _BOUND_FORWARDS[::-1] if name in state), None)
-    if own is not None and getattr(own, "__func__", None) is not type(layer).forward:
-        return "left alone: its forward was replaced"
+        if not hasattr(type(layer), "_patched_class") and not may_swap(layer):
+            return "another tool goes by its class"
+        return "the model is not patched, or this layer was added later"
+    own = next((state[name] for name in BOUND_FORWARDS[::-1] if name in state), None)
+    is_replaced = own is not None and getattr(own, "__func__", None) is not type(layer).forward
+    return "its forward was replaced" if is_replaced and ATTENTION not in state else None
+
+
+def _by_weights(layer: Module, ops: str) -> str:
     weights = [weight for weight in layer._parameters.values() if weight is not None]
     if not all(map(is_plain, weights)):
         return "left alone: its weights are not plain tensors"
     if any(weight.dtype is torch.float64 for weight in weights):
-        return f"{replacement.ops}, by the reference in float64"
-    return replacement.ops
+        is_leaf = not layer._modules and isinstance(layer, _WITH_REFERENCES)
+        return f"{ops}, by the reference in float64" if is_leaf else "left alone: it is float64"
+    sample = next((w.detach() for w in layer.parameters() if is_plain(w) and not w.is_meta), None)
+    if sample is None or sample.is_cpu:
+        return ops
+    # On an accelerator, the loader may have nothing better than torch's function.
+    known = {op: op in _TORCH_MAY_SERVE and torch_serves(op, sample) for op in ops.split(", ")}
+    return ", ".join(
+        f"torch's code for {op}" if is_torchs else op for op, is_torchs in known.items()
+    )
+
+
+def _note_fused_parts(layer: Module, program: Program | None, decided: dict[int, str]) -> None:
+    """An activation layer may have no op of its own, and yet be computed by one."""
+    paths = {step.owner for f in (program.fusions if program else ()) for step in f.covered}
+    if "activation" in layer._modules and "linear1" in layer._modules and not program:
+        paths.add(("activation",))
+    for path in filter(None, paths):
+        part = functools.reduce(getattr, path, layer)
+        if activation_of(part) is not None:
+            decided.setdefault(id(part), "the fused call of the layer that holds it")

@@ -22,6 +22,7 @@ class Replacement(NamedTuple):
     forward: Forward
     ops: str  # for `describe`
     takes_any: bool = False  # else it takes one tensor, by place
+    why_not: Callable[[Any], str | None] | None = None  # if neither it nor its parts run on ours
 
 
 class Rules:
@@ -43,6 +44,10 @@ class Rules:
     def replacement(self, stock: type[Module]) -> Replacement | None:
         """For a class that no recording would cover."""
         return None
+
+    def calls_sdpa(self, layer: Module) -> bool:
+        """Whether it may, by a way that its code does not show."""
+        return False
 
     def unwrapped(self, stock: type[Module]) -> tuple[Forward, frozenset[str]] | None:
         """Its `forward` without wrappers that do nothing unless given one of these keywords."""

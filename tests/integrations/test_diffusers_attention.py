@@ -1,8 +1,10 @@
 """`enable` and `disable`, on tiny random models."""
 
 import copy
+import functools
 import inspect
 import pickle
+import re
 import types
 
 import pytest
@@ -10,9 +12,10 @@ import torch
 
 diffusers = pytest.importorskip("diffusers")
 
-from kernel_loader import KernelLoader  # noqa: E402
+from kernel_loader import KernelLoader, describe, patch, unpatch  # noqa: E402
 from kernel_loader.integrations.diffusers import disable, enable  # noqa: E402
 from tests.support.dropins import OURS, assert_near, assert_same_gradients  # noqa: E402
+from tests.support.plain_models import counted  # noqa: E402
 
 
 def unet():
@@ -118,6 +121,40 @@ def test_hooks_of_other_libraries_survive(served):
     assert calls == ["after", "before"] and not served
 
 
+@pytest.mark.parametrize("library", ["accelerate", "diffusers"])
+def test_a_hook_from_before_may_be_removed(served, library):
+    model, run = vae()
+    layer = model.encoder.mid_block.attentions[0]
+    if library == "accelerate":
+        hooks = pytest.importorskip("accelerate.hooks")
+        hooks.add_hook_to_module(layer, hooks.ModelHook())
+        remove = functools.partial(hooks.remove_hook_from_module, layer)
+    else:
+        registry = diffusers.hooks.HookRegistry.check_if_exists_or_initialize(layer)
+        registry.register_hook(diffusers.hooks.ModelHook(), "own")
+        remove = functools.partial(registry.remove_hook, "own")
+    enable(model)
+    run(model)
+    remove()
+    run(model)
+    assert [call.extension for call in served] == [OURS] * 2 * len(model.attn_processors)
+
+
+@pytest.mark.parametrize("make", [unet, flux])
+@torch.no_grad()
+def test_patch_takes_a_pipeline_and_saves_a_stock_model(make, tmp_path):
+    model, run = make()
+    want, pipeline = run(model), types.SimpleNamespace(components={"model": model, "steps": 1})
+    with counted() as calls:
+        assert_near(run(patch(pipeline).components["model"]), want)
+    assert calls["flash_attention"] == len(model.attn_processors) and calls["linear"]
+    assert re.search(r"Attention +\d+ +flash_attention", describe(pipeline))
+    model.save_pretrained(tmp_path)
+    assert_near(run(type(model).from_pretrained(tmp_path)), want)
+    assert torch.equal(run(unpatch(pipeline).components["model"]), want)
+
+
+@pytest.mark.slow
 @torch.no_grad()
 def test_compiles_whole():
     model, run = flux()
@@ -129,7 +166,7 @@ def test_compiles_whole():
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match="model must be a torch module or a pipeline"):
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module or a pipeline"):
         enable("unet")
     with pytest.raises(ValueError, match="has no attention layer"):
         enable(torch.nn.Linear(2, 2))

@@ -1,1 +1,2 @@
 from tests.support.layer_fixtures import served  # noqa: F401
+from tests.support.plain_models import ours_first  # noqa: F401

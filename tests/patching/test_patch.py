@@ -9,10 +9,8 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from kernel_loader import record_calls
-from kernel_loader._patching.formulas import gated_formula, rms_formula
 from kernel_loader.integrations.transformers import patch, unpatch
 from tests.support.patching import DECODER, IDS, results, tiny
 
@@ -24,7 +22,7 @@ ROTARY = {*DECODER, "rotary_embedding_cpu"}
     [
         ("llama", {*ROTARY, "add_rms_norm_cpu", "silu_and_mul_cpu"}),
         ("qwen3", {*ROTARY, "add_rms_norm_cpu", "silu_and_mul_cpu"}),
-        ("phi3", {*DECODER, "silu_and_mul_cpu"}),
+        ("phi3", {*DECODER, "add_rms_norm_cpu", "silu_and_mul_cpu"}),
         ("olmo2", {*DECODER, "silu_and_mul_cpu"}),
         ("gemma2", {*ROTARY, "gelu_and_mul_cpu"}),
         (
@@ -179,17 +177,6 @@ def test_a_patched_model_compiles_whole():
     assert_close(compiled(IDS, labels=IDS, use_cache=False).loss, model(IDS, labels=IDS).loss)
 
 
-def test_unknown_layers_are_left_alone():
-    class OwnNorm(LlamaRMSNorm):
-        pass
-
-    class OwnLinear(torch.nn.Linear):
-        pass
-
-    layers = torch.nn.Sequential(OwnNorm(4), OwnLinear(4, 4), torch.nn.Conv1d(1, 1, 1))
-    assert [type(layer) for layer in patch(layers)] == [OwnNorm, OwnLinear, torch.nn.Conv1d]
-
-
 def test_another_activation_or_a_hooked_one_still_runs(served):
     other, hooked, seen = tiny(hidden_act="relu2"), tiny(), []
     want = other(IDS).logits
@@ -198,39 +185,6 @@ def test_another_activation_or_a_hooked_one_still_runs(served):
     hooked(IDS)
     assert seen == [1]
     assert "silu_and_mul_cpu" not in served
-
-
-def _eps_outside(self, x):
-    return self.weight * x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True)) + self.eps
-
-
-def _clamped(self, x):
-    scale = torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + self.eps)
-    return (self.weight * x * scale).clamp(max=99)
-
-
-def _never_widened(self, x):
-    return self.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
-
-
-def _swapped(self, x):
-    return self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))
-
-
-@pytest.mark.parametrize("forward", [_eps_outside, _clamped, _never_widened, _swapped])
-def test_a_similar_formula_is_not_recognised(forward):
-    members = {"forward": forward, "__module__": "transformers.models.new.modeling_new"}
-    kind = type("LlamaRMSNorm", (torch.nn.Module,), members)
-    assert rms_formula(kind) is None
-    assert gated_formula(kind) is None
-
-
-def test_recognising_leaves_random_state_alone_and_ignores_ambient_modes():
-    state = torch.get_rng_state()
-    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
-        assert rms_formula.__wrapped__(LlamaRMSNorm)[:2] == ("variance_epsilon", 0)
-        assert gated_formula(LlamaMLP).activation_name == "act_fn"
-    assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize("function", [patch, unpatch])

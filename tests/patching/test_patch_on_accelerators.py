@@ -8,10 +8,10 @@ from kernel_loader import KernelLoader, _Extension, nn, record_calls
 from kernel_loader._dispatch import ops as _ops
 from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.tuning.evidence import Measurement, Tuning
-from kernel_loader._patching.formulas import repeats_angles
 from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
 from kernel_loader.extensions.ops.gated import SiluAndMulTriton
 from kernel_loader.integrations.transformers import patch
+from kernel_loader.integrations.transformers.layers.code import repeats_angles
 from kernel_loader.nn._torch_serves import torch_serves
 from tests.support.operators import Operators
 from tests.support.patching import tiny

@@ -1,6 +1,7 @@
 """What `patch` fuses across layers, and that it steps back for whatever would notice."""
 
 import copy
+import functools
 import pickle
 import re
 from collections import Counter
@@ -9,8 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from kernel_loader import record_calls
+from tests.support.operators import Operators
 
 transformers = pytest.importorskip("transformers")
 
@@ -68,6 +71,31 @@ def test_inference_takes_few_calls(family, settings, expected):
         assert_close(got, want, **CLOSE)
         assert ops == expected
     assert run(unpatch(model))[1] == {}
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize("make", [patch, quantize])
+def test_a_profiler_or_a_dispatch_mode_sees_the_same_ops(family, make):
+    model = make(tiny(family))
+    want, ops = run(model)
+    with torch.profiler.profile() as profile:
+        assert_close(run(model), (want, ops), atol=0, rtol=0)
+    with Operators() as seen:
+        assert_close(run(model), (want, ops), atol=0, rtol=0)
+    events = [event.name for event in profile.events()]
+    for op in ("fused_linear", "rotary_embedding"):
+        assert sum(name.startswith(op) for name in seen.names) == ops[op]
+        assert sum(name.startswith(f"kernel_loader::{op}") for name in events) == ops[op]
+
+
+def test_a_selective_checkpoint_finds_the_same_steps_again():
+    def gradients(model):
+        saving = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: True)
+        model.gradient_checkpointing_enable(dict(use_reentrant=False, context_fn=saving))
+        model.train()(IDS, use_cache=False).last_hidden_state.sin().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_close(gradients(patch(tiny("llama"))), gradients(tiny("llama")), atol=2e-4, rtol=1e-4)
 
 
 def test_quantized_layers_are_fused_alike():
@@ -165,7 +193,7 @@ def family(name):
         (lambda: family("cohere").CohereLayerNorm(64), 1, {"layer_norm"}),
         (lambda: family("qwen3_next").Qwen3NextRMSNormGated(64), 2, {"rms_norm", "silu_and_mul"}),
         (lambda: family("mamba2").Mamba2RMSNormGated(64, 64), 2, {"rms_norm", "silu_and_mul"}),
-        (lambda: family("mamba2").Mamba2RMSNormGated(64, 16), 2, set()),
+        (lambda: family("mamba2").Mamba2RMSNormGated(64, 16), 2, {"silu_and_mul"}),
         (lambda: family("modernbert").ModernBertMLP(CONFIG), 1, {"linear", "gelu_and_mul"}),
         (lambda: family("llama4").Llama4TextMLP(CONFIG), 1, {"linear", "silu_and_mul"}),
         (torch.nn.GELU, 1, {"gelu_and_mul"}),
@@ -190,7 +218,8 @@ def test_each_kind_of_layer(make, inputs, ops):
 
 def test_describe_tells_what_runs_and_why_not():
     class Own(torch.nn.Linear):
-        pass
+        def forward(self, x):
+            return super().forward(x).clamp(min=0)
 
     model = tiny("llama")
     assert re.search(r"Linear +7 +left alone: the model is not patched", describe(model))
@@ -198,10 +227,16 @@ def test_describe_tells_what_runs_and_why_not():
     assert patch(pipeline := SimpleNamespace(model=model)) is pipeline
     for row in (
         "Linear +6 +linear",
-        "Own +1 +left alone: a subclass of Linear",
+        "Own +1 +left alone: its code uses a tensor's clamp",
         "LlamaAttention +1 +rotary_embedding, linear; flash_attention",
         "LlamaRMSNorm +3 +rms_norm",
         "Embedding +1 +left alone: we have no kernel",
     ):
         assert re.search(row, describe(pipeline))
     assert re.search("6 +quantized_linear, in q8_0", describe(quantize(model)))
+
+
+def test_describe_has_layers_that_compute_with_no_weight_of_their_own():
+    table = describe(patch(tiny("lfm2", layer_types=["conv"])))
+    assert re.search("Lfm2MLP +1 +fused_linear, silu_and_mul", table)
+    assert re.search("Lfm2ShortConv +1 +left alone", table)

@@ -41,7 +41,7 @@ def assert_answers_alike(model, stock, error=0.03):
     with record_calls() as calls:
         ours = logits(model)
     expected = logits(stock)
-    assert calls.counts["quantized_linear_cpu"] > 0
+    assert calls.counts["quantized_linear_cpu"] + calls.counts["fused_linear_cpu"] > 0
     assert (ours - expected).norm() < error * expected.norm()
 
 

@@ -8,7 +8,8 @@ import torch
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from kernel_loader._patching.patch import module_of, patch
+from kernel_loader._patching.libraries import models_of
+from kernel_loader._patching.patch import patch
 from kernel_loader._patching.quantizing.choice import choose
 from kernel_loader._patching.quantizing.layers import (
     NOT_QUANTIZED,
@@ -32,7 +33,7 @@ def quantize(model: Model, format: str = "q8_0", *, skip: str | Iterable[str] = 
     Changes the model, or a pipeline's, in place and returns it. `skip` holds names or globs of
     modules that stay in floats, with all that is in them.
     """
-    root = module_of(model)
+    root = next(iter(models_of(model).values()))
     format = format_named(format, ENCODERS)
     outermost = list(_outermost(root))
     for part in outermost:

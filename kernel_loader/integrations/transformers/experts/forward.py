@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers.integrations import moe
 
 from kernel_loader._dispatch.ops import kernel
-from kernel_loader._patching.activations import GATING, activation_of
+from kernel_loader._patching.activations import GATING
+from kernel_loader._patching.recording.programs import activation_of
 from kernel_loader.extensions.core.modes import wants_grad
 from kernel_loader.extensions.core.torch_private import has_global_hooks
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from kernel_loader._patching.formulas import (
+from kernel_loader._patching.products import called, is_plain_inference, project
+from kernel_loader.integrations.transformers.configs import NAME
+from kernel_loader.integrations.transformers.layers.code import (
     bare_forward,
     turns_halves,
 )
-from kernel_loader._patching.products import called, is_plain_inference, project
-from kernel_loader.integrations.transformers.configs import NAME
 from kernel_loader.integrations.transformers.layers.rotary import ROTARY, rotary
 
 Forward = Callable[..., Any]

@@ -1,0 +1,79 @@
+"""What `patch` and `describe` do for transformers, beyond the general rules."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+from kernel_loader import _stored
+from kernel_loader._patching.libraries import Forward, Replacement, Rules
+from kernel_loader.integrations.transformers import parts
+from kernel_loader.integrations.transformers.layers.attention import attention_forward
+from kernel_loader.integrations.transformers.layers.code import bare_forward, repeats_angles
+from kernel_loader.integrations.transformers.layers.conv1d import conv1d_replacement
+from kernel_loader.integrations.transformers.layers.rotary import tables_forward
+from kernel_loader.integrations.transformers.probing import steps_aside
+
+_NO_LOSS = "the next-token loss stays transformers' own"
+
+
+class _Rules(Rules):
+    def patch(self, model: Module, fused_loss: bool) -> None:
+        parts.register()
+        with steps_aside(_NO_LOSS):
+            from kernel_loader.integrations.transformers.layers.loss import switch_loss
+
+            switch_loss(model)
+        parts.switch_attention(model)
+        parts.switch_experts(model)
+        if fused_loss:
+            parts.fuse_loss(model)
+
+    def unpatch(self, model: Module) -> None:
+        parts.unfuse_loss(model)
+        for module in filter(_has_our_loss, model.modules()):
+            del vars(module)["_loss_function"]
+        parts.restore_experts(model)
+        parts.restore_attention(model)
+
+    def before_unpickling(self) -> None:
+        parts.register()
+
+    def keeps_class(self, layer: Module) -> bool:
+        return isinstance(layer, PreTrainedModel)
+
+    def replacement(self, stock: type[Module]) -> Replacement | None:
+        if repeats_angles(stock):
+            return Replacement(tables_forward(stock), "its own code, for rotary_embedding", True)
+        attention = attention_forward(stock)
+        return Replacement(*attention, True) if attention else conv1d_replacement(stock)
+
+    def unwrapped(self, stock: type[Module]) -> tuple[Forward, frozenset[str]] | None:
+        function, renamed = bare_forward(stock)
+        return function and (function, renamed)  # type: ignore[no-any-return]
+
+    def constant_tables(self) -> Iterable[Any]:
+        with steps_aside("layers that look up their activation are not patched"):
+            from transformers.activations import ACT2FN
+
+            return [ACT2FN]
+        return ()
+
+    def status(self, layer: Module) -> str | None:
+        if isinstance(layer, PreTrainedModel):
+            return None
+        return parts.experts_status(layer) or parts.attention_status(layer)
+
+    def other_rows(self, model: Module) -> Iterator[tuple[str, str]]:
+        is_ours = any(map(_has_our_loss, model.modules()))
+        if status := parts.loss_status(model) or "cross_entropy" * is_ours:
+            yield "the loss", status
+
+
+def _has_our_loss(module: Module) -> bool:
+    function = vars(module).get("_loss_function")
+    return getattr(function, "__module__", None) == _stored.__name__
+
+
+RULES = _Rules()
