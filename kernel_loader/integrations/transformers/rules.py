@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from kernel_loader import _stored
 from kernel_loader._patching.libraries import Forward, Replacement, Rules
 from kernel_loader.integrations.transformers import parts
+from kernel_loader.integrations.transformers.generate import switch as generate
 from kernel_loader.integrations.transformers.layers.attention import attention_forward
 from kernel_loader.integrations.transformers.layers.code import bare_forward, repeats_angles
 from kernel_loader.integrations.transformers.layers.conv1d import conv1d_replacement
@@ -27,6 +28,7 @@ class _Rules(Rules):
             switch_loss(model)
         parts.switch_attention(model)
         parts.switch_experts(model)
+        generate.switch_sampling(model)
         if fused_loss:
             parts.fuse_loss(model)
 
@@ -34,11 +36,13 @@ class _Rules(Rules):
         parts.unfuse_loss(model)
         for module in filter(_has_our_loss, model.modules()):
             del vars(module)["_loss_function"]
+        generate.restore_sampling(model)
         parts.restore_experts(model)
         parts.restore_attention(model)
 
     def before_unpickling(self) -> None:
         parts.register()
+        generate.install_sampling()
 
     def keeps_class(self, layer: Module) -> bool:
         return isinstance(layer, PreTrainedModel)

@@ -3,11 +3,12 @@
 import copy
 import inspect
 import math
+import pickle
 
 import pytest
 import torch
 
-from kernel_loader import record_calls
+from kernel_loader import patch, record_calls, unpatch
 from kernel_loader.extensions.ops.sampling.samples import textbook
 
 transformers = pytest.importorskip("transformers")
@@ -210,6 +211,15 @@ def test_whisper():
     models = with_twin(transformers.WhisperForConditionalGeneration(config).eval())
     inputs = {"input_features": torch.randn(2, 8, 20)}
     assert_same(models, STEPS, inputs, eos_token_id=2, min_new_tokens=STEPS, **BANS)
+
+
+def test_patch_turns_it_on_and_unpatch_off(models, monkeypatch):
+    model = patch(copy.deepcopy(models[0]))
+    assert generate(model)[1] == STEPS
+    saved, mixin = pickle.dumps(model), transformers.GenerationMixin
+    assert generate(unpatch(model))[1] == 0
+    monkeypatch.setattr(mixin, "_sample", mixin._sample.__wrapped__)  # as in a new process
+    assert generate(pickle.loads(saved))[1] == STEPS
 
 
 @pytest.mark.usefixtures("models")
