@@ -24,6 +24,7 @@ from tests.support.build_project import clean_environment, obey_file_modes
 pytestmark = pytest.mark.slow
 
 OTHER_PYTHON = os.environ.get("OTHER_TORCH_PYTHON")  # with another torch; see .ci/steps/packaging
+UV_FOLDER = os.environ.get("UV_FOLDER")  # where pip has put uv
 NATIVE = {cls.name for cls in all_extensions() if cls.support_aot}
 SMALL = "moe_combine_cpu"  # quick to compile
 NO_COMPILER = {"CXX": "/no/such/compiler"}
@@ -106,38 +107,38 @@ def checkout(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def dist(tmp_path_factory):
-    """An sdist, and the wheel with every kernel that is built from it, both under isolation."""
-    root = tmp_path_factory.mktemp("dist")
-    source = copy_checkout(root / "source")
-    quickly = {"CXXFLAGS": "-O0"}  # halves the time; the other routes here build optimised
-    run(sys.executable, "-m", "build", "-o", root, source, cwd=root, BUILD_EXT=1, **quickly)
-    return {suffix: next(root.glob(f"*.{suffix}")) for suffix in ("whl", "gz")}
+def wheel(tmp_path_factory):
+    """The wheel with every kernel, optimised and built from an sdist. .ci/run has made it."""
+    folder = Path(os.environ.get("CI_DIST") or tmp_path_factory.mktemp("dist"))
+    run(ROOT / ".ci/dist", folder, cwd=ROOT, PYTHON=sys.executable)
+    return next(folder.glob("*.whl"))
 
 
-def test_one_wheel_holds_every_instruction_set_for_any_python(dist):
-    assert "-py3-none-" in dist["whl"].name
-    assert not dist["whl"].name.endswith("any.whl")
-    with zipfile.ZipFile(dist["whl"]) as wheel:
-        paths = wheel.namelist()
+def test_one_wheel_holds_every_instruction_set_for_any_python(wheel):
+    assert "-py3-none-" in wheel.name
+    assert not wheel.name.endswith("any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        paths = archive.namelist()
         libraries = [path for path in paths if path.endswith(".so")]
-        assert not [path for path in libraries if b"libstdc++" in wheel.read(path)]
+        assert not [path for path in libraries if b"libstdc++" in archive.read(path)]
 
     built = {tuple(path.split("/")[2].split("-")[:2]) for path in libraries}
     usual = set(architecture_isas())
     wanted = dict.fromkeys({*NATIVE, "probes_cpu"} - {"fused_linear_cpu"}, usual)
     byte_dots = {WITH_BYTE_DOTS[isa] for isa in usual & WITH_BYTE_DOTS.keys()}
-    wanted["quantized_linear_cpu"] = usual - {"avx512_bf16"} | byte_dots
+    for cls in all_extensions():
+        if getattr(cls, "_multiplies", None) == "bytes":
+            wanted[cls.name] = usual - {"avx512_bf16"} | byte_dots
     assert built == {(name, isa) for name, isas in wanted.items() for isa in isas}
     assert {path.split("/")[0] for path in paths if ".dist-info/" not in path} == {"kernel_loader"}
 
 
 @pytest.mark.parametrize("base", ["this", "other"])
-def test_the_wheel_runs_with_no_compiler_and_a_read_only_home(dist, tmp_path, base):
+def test_the_wheel_runs_with_no_compiler_and_a_read_only_home(wheel, tmp_path, base):
     if base == "other" and not OTHER_PYTHON:
         pytest.skip("OTHER_TORCH_PYTHON is not set")
     venv = Venv(tmp_path, OTHER_PYTHON if base == "other" else sys.executable)
-    venv.install(dist["whl"])
+    venv.install(wheel)
     home = tmp_path / "home"
     home.mkdir(0o555)
     bare = {"PATH": "", "HOME": home, "XDG_CACHE_HOME": None, "KERNEL_LOADER_CACHE": None}
@@ -160,11 +161,9 @@ def test_a_plain_install_needs_no_compiler_and_compiles_on_first_use(venv, check
     assert venv.report(PATH="")[SMALL]["build"] == "cached"
 
 
-@pytest.mark.parametrize("route", ["folder", "editable", "sdist", "git"])
-def test_build_ext_by_each_route(venv, checkout, request, route):
+@pytest.mark.parametrize("route", ["folder", "editable", "git"])
+def test_build_ext_by_each_route(venv, checkout, route):
     words = {"folder": ["."], "editable": ["-e", "."], "git": [f"git+{checkout.as_uri()}"]}
-    if route == "sdist":
-        words[route] = [request.getfixturevalue("dist")["gz"]]
     if route == "git":
         author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
         for command in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
@@ -176,6 +175,15 @@ def test_build_ext_by_each_route(venv, checkout, request, route):
     assert venv.python("-c", RUN_SMALL, PATH="") == "5.0"
 
 
+@pytest.mark.skipif(not UV_FOLDER, reason="UV_FOLDER is not set")
+def test_uv_builds_again_when_build_ext_changes(venv, checkout):
+    options = ("--offline", "--no-deps", "--no-build-isolation", "--cache-dir", venv.root / "uv")
+    install = (Path(UV_FOLDER, "bin/uv"), "pip", "install", "-p", venv.bin / "python", *options)
+    for wanted in ("0", SMALL):
+        run(*install, ".", cwd=checkout, BUILD_EXT=wanted)
+        assert any(venv.site.glob("kernel_loader/_prebuilt/*/*.so")) == (wanted == SMALL)
+
+
 def test_a_failed_build_fails_the_install_with_the_compilers_words(venv, checkout):
     (checkout / "extensions/ops/experts/moe_combine.cpp").write_text("#error out of cheese\n")
 
@@ -184,9 +192,9 @@ def test_a_failed_build_fails_the_install_with_the_compilers_words(venv, checkou
 
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["jit", "aot"])
-def test_the_example_plugin(dist, venv, checkout, ahead):
+def test_the_example_plugin(wheel, venv, checkout, ahead):
     cuda = {"FORCE_CUDA": 1} if find_nvcc() else {}
-    venv.install(dist["whl"])
+    venv.install(wheel)
     plugin = checkout / "examples/plugin"
     venv.install("--no-build-isolation", ".", cwd=plugin, BUILD_EXT=int(ahead), **cuda)
     shutil.rmtree(checkout)
@@ -205,11 +213,7 @@ def test_the_example_plugin(dist, venv, checkout, ahead):
     for name in ["squared_relu_cpp", "squared_relu_cuda"][: 1 + len(cuda)]:
         assert report[name]["build"] == ("aot" if ahead else "cached")
 
-
-def test_a_broken_plugin_is_in_the_report_and_stops_nothing(dist, venv, checkout):
-    venv.install(dist["whl"])
-    venv.install("--no-build-isolation", ".", cwd=checkout / "examples/plugin")
-    (venv.site / "squared_relu/__init__.py").write_text("raise ImportError('out of cheese')")
-
-    assert venv.python("-m", "kernel_loader", "report").count("out of cheese") == 1
-    assert venv.python("-c", RUN_SMALL) == "5.0"
+    if not ahead:  # a broken plugin is in the report, and stops nothing
+        (venv.site / "squared_relu/__init__.py").write_text("raise ImportError('out of cheese')")
+        assert venv.python("-m", "kernel_loader", "report").count("out of cheese") == 1
+        assert venv.python("-c", RUN_SMALL) == "5.0"
