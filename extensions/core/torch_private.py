@@ -2,6 +2,7 @@
 
 Most are bound to torch's own C functions, which costs a hot path no call in Python. aten's private
 operators stay with the adapters that call them, and so do the attributes of an `nn.Module`.
+op_builder/isa.py, which cannot import this, asks `torch.cpu` itself where glibc has no answer.
 """
 
 import contextlib

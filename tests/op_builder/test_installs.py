@@ -179,8 +179,10 @@ def test_build_ext_by_each_route(venv, checkout, route):
 def test_uv_builds_again_when_build_ext_changes(venv, checkout):
     options = ("--offline", "--no-deps", "--no-build-isolation", "--cache-dir", venv.root / "uv")
     install = (Path(UV_FOLDER, "bin/uv"), "pip", "install", "-p", venv.bin / "python", *options)
+    # It always builds a folder that is on its command line.
+    (venv.root / "needs.txt").write_text(f"kernel-loader @ {checkout.as_uri()}")
     for wanted in ("0", SMALL):
-        run(*install, ".", cwd=checkout, BUILD_EXT=wanted)
+        run(*install, "-r", "needs.txt", cwd=venv.root, BUILD_EXT=wanted)
         assert any(venv.site.glob("kernel_loader/_prebuilt/*/*.so")) == (wanted == SMALL)
 
 
