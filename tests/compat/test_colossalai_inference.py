@@ -230,3 +230,11 @@ def test_a_length_beyond_the_stated_longest_is_an_error():
             *(BLOCK, 4, None, None, None, None, 1.0),
         )
     caches.assert_same()
+
+
+def test_a_gradient_through_what_was_overwritten_is_refused():
+    leaf, angles = torch.randn(3, 2, DIM, requires_grad=True), torch.randn(3, DIM // 2)
+    query = leaf * 1
+    ops.rotary_embedding(query, torch.randn(3, 2, DIM), angles.cos(), angles.sin(), True)
+    with pytest.raises(RuntimeError, match="query was overwritten"):
+        query.sum().backward()

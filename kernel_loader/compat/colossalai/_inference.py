@@ -1,5 +1,7 @@
 """The module of `InferenceOpsLoader`. Tokens are packed, as `(tokens, heads, D)`."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from kernel_loader.compat.colossalai._fp8 import from_fp8, to_fp8
 from kernel_loader.compat.colossalai._kv_cache import PagedCache, checked_lengths, locate_tokens
 from kernel_loader.extensions.core.arguments import FLOAT_DTYPES, check_dtype
 from kernel_loader.extensions.core.autocast import without_autocast
+from kernel_loader.extensions.core.torch_private import base_of, is_in_autograd_function
 
 _WRITING = ("key", "value", "key_cache", "value_cache", "sequence_lengths", "block_tables")
 
@@ -244,3 +247,14 @@ def _check_outputs(**outputs: Tensor) -> None:
     for name, tensor in outputs.items():
         check_dtype(name, tensor, FLOAT_DTYPES)
         check_writable(name, tensor)
+    for name, tensor in outputs.items():
+        base = base_of(tensor)
+        if base.grad_fn is not None and not is_in_autograd_function():  # which has its own backward
+            base.register_hook(functools.partial(_refuse_gradient, name))
+
+
+def _refuse_gradient(name: str, _: Tensor) -> None:
+    raise RuntimeError(
+        f"{name} was overwritten by a function of InferenceOpsLoader, which has no gradient; "
+        "to train, call the op of kernel_loader.KernelLoader instead"
+    )
