@@ -108,6 +108,18 @@ def test_a_checkpoint_is_recomputed_by_the_same_kernel(served, q, block, outer, 
     assert len(served) >= 3 * calls and served.names <= {OURS}
 
 
+@pytest.mark.slow
+def test_a_compiled_function_is_recomputed_by_the_same_kernel(q):
+    compiled = torch.compile(dropping, fullgraph=True, backend="eager")
+    with override_sdpa():
+        torch.manual_seed(1)
+        (want,) = torch.autograd.grad(compiled(q).square().sum(), q)
+        torch.manual_seed(1)
+        out = checkpoint(compiled, q, use_reentrant=True)
+    out.square().sum().backward()
+    assert_near(q.grad, want)
+
+
 def test_a_function_that_hides_its_context_stays_with_torch(served, q):
     class Hidden(torch.autograd.Function):
         forward = staticmethod(dropping)

@@ -71,7 +71,8 @@ def withdraw_choice(model: Module, field: str) -> None:
 
 @stored
 def config_view(shared: Any, choices: Choices, parts: dict[str, Any]) -> Any:
-    view = object.__new__(_view_class(type(shared), tuple(parts)))
+    stock: Any = type(shared)
+    view = object.__new__(_view_class(stock, tuple(parts)))
     state = {"__dict__": vars(shared), "_shared_config": shared, "_part_views": parts, **choices}
     for name, value in state.items():
         object.__setattr__(view, name, value)
@@ -135,6 +136,7 @@ def _view_class(stock: Any, parts: tuple[str, ...]) -> Any:
         __eq__=lambda view, other: _shared(view) == _shared(other),
         __hash__=stock.__hash__,
         __copy__=_plain_copy,
+        output_attentions=property(lambda v: _shared(v).output_attentions, _ask_for_weights),
         __reduce_ex__=lambda v, _: (config_view, (_shared(v), _choices(v), v._part_views)),
     )
     metaclass = type("Metaclass", (_EqualsItsBase, type(stock)), {})
@@ -143,13 +145,20 @@ def _view_class(stock: Any, parts: tuple[str, ...]) -> Any:
 
 def _part_property(name: str) -> property:
     def get(view: Any) -> Any:
-        part, own = view.__dict__[name], view._part_views[name]
+        part, own = getattr(view._shared_config, name), view._part_views[name]
         return own if getattr(own, "_shared_config", None) is part else part
 
     def put(view: Any, part: Any) -> None:
         vars(view)[name], view._part_views[name] = _shared(part), part
 
-    return property(get, put)
+    return property(get, put, lambda view: delattr(_shared(view), name))
+
+
+def _ask_for_weights(view: Any, is_wanted: bool) -> None:
+    """transformers allows that only under "eager", so a model that came from there goes back."""
+    _shared(view).output_attentions = is_wanted
+    if is_wanted:
+        view._attn_implementation = "eager"
 
 
 def _plain_copy(view: Any) -> Any:

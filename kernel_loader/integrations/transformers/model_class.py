@@ -28,8 +28,8 @@ def stock_class(model: Module) -> Any:
 def wrap_class(model: Module) -> bool:
     """Returns whether calls reach our `forward`."""
     if hasattr(type(model), "_stock_model_class"):
-        return vars(model).get("forward") is None or _holds(model, type(model))
-    return _swap_class(model, _wrapped_class(type(model)))
+        return "forward" not in vars(model) or bool(_holds(model, type(model)))
+    return _swap_class(model, _wrapped_class(stock_class(model)))
 
 
 def unwrap_class_if_idle(model: Any) -> None:

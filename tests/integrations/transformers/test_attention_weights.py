@@ -71,3 +71,27 @@ def test_whisper_is_back_on_our_attention_after_its_timestamps(served):
     served.clear()
     model.generate(audio, **options)
     assert OURS in served.names
+
+
+def test_a_model_that_came_from_eager_can_be_set_to_give_weights(tmp_path):
+    model = lm.tiny("llama")
+    want = model(**lm.batch(), output_attentions=True)
+    patch(model).config.output_attentions = True
+    assert_same_weights(model(**lm.batch()), want)
+    model.save_pretrained(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llama", "falcon"])
+def test_a_compiled_call_gets_weights_and_the_next_does_not(model_type):
+    model = architectures.tiny(model_type, num_hidden_layers=1)
+    want, graphs = model(**lm.batch(), output_attentions=True), []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    compiled = torch.compile(patch(model), backend=backend, fullgraph=True)
+    assert_same_weights(compiled(**lm.batch(), output_attentions=True), want)
+    assert_near(compiled(**lm.batch()).logits, want.logits, 1e-4)
+    assert ["flash_attention" in code for code in graphs] == [False, True]

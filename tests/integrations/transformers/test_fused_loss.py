@@ -455,7 +455,6 @@ def test_a_loss_method_of_trl_gets_the_logits(registry, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:kernel-loader. the loss of")
 @pytest.mark.parametrize("loss_type", ["nll", "chunked_nll"])
 def test_trls_sft_trainer_trains_as_stock(loss_type, tmp_path):
     trl = pytest.importorskip("trl")
@@ -475,5 +474,7 @@ def test_trls_sft_trainer_trains_as_stock(loss_type, tmp_path):
         trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
         return trainer.train().training_loss, trainer.state.log_history[-1]["entropy"]
 
-    want, got = map(trained, pair())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*trl's trainer reads the logits")
+        want, got = map(trained, pair())
     assert got == pytest.approx(want, rel=1e-4)

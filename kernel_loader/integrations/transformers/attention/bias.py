@@ -6,7 +6,8 @@ from torch import Tensor
 
 from kernel_loader._dispatch.mask_notes import once_for_a_pass
 from kernel_loader.extensions.core.autocast import autocast_dtype
-from kernel_loader.extensions.core.modes import functorch_active, is_traced
+from kernel_loader.extensions.core.modes import is_traced
+from kernel_loader.extensions.core.torch_private import functorch_active
 from kernel_loader.extensions.ops.attention.adapters.bias import as_bias
 
 _GPUS = ("cuda",)
