@@ -90,7 +90,8 @@ def _dots(q: Tensor, k: Tensor) -> Tensor:
     if q.shape[-1] <= _LONGEST_CHAIN:
         return q @ k.mT
     parts = zip(q.split(_SHORT_CHAIN, -1), k.split(_SHORT_CHAIN, -1), strict=True)
-    return functools.reduce(torch.add, (rows @ keys.mT for rows, keys in parts))
+    dots: Tensor = functools.reduce(torch.add, (rows @ keys.mT for rows, keys in parts))
+    return dots
 
 
 def _scores(q: Tensor, k: Tensor, scale: float, softcap: float | None) -> Tensor:

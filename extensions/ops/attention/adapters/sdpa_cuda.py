@@ -77,9 +77,10 @@ def chosen_kernel(
     enable_gqa: bool,
 ) -> Tensor:
     """As SDPA, on the flash kernel or else the efficient one."""
+    out: Tensor
     if flash_serves(q, mask, dropout_p):
         flash = aten._scaled_dot_product_flash_attention.default
-        out: Tensor = flash(q, k, v, dropout_p, is_causal, scale=scale)[0]
+        out = flash(q, k, v, dropout_p, is_causal, scale=scale)[0]
         return out
     keeps_lse = _trains(q, k, v, mask)
     if mask is not None:

@@ -59,7 +59,7 @@ def test_training_fits_and_uses_the_matrix_units(compiled_for, target, dim):
         ("gfx942", dense(64, attn_mask=lambda draw: draw(48, 80), causal=True), "float16"),
         ("sm80", dense(40, dropout_p=0.1, alibi_slopes=lambda draw: draw(8)), "float16"),
         ("sm80", dense(64, causal=True, return_lse=True), "float32"),
-        ("sm90", dense(128, causal=True), "float32"),
+        pytest.param("sm90", dense(128, causal=True), "float32", marks=pytest.mark.oldest_triton),
     ],
     ids=["bool mask", "float mask", "dropout and alibi", "float32", "wide float32"],
 )

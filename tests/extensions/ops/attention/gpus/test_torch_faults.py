@@ -17,7 +17,10 @@ from kernel_loader.extensions.core.checking.accuracy import mismatches, with_gra
 from kernel_loader.extensions.core.checking.case import Draw
 from kernel_loader.extensions.ops.attention.adapters import pieces, sdpa, sdpa_cuda
 from kernel_loader.extensions.ops.attention.adapters.bias import as_bias
+from kernel_loader.extensions.ops.attention.adapters.layouts import with_saved_layouts
 from kernel_loader.extensions.ops.attention.samples.cases import attention_case, textbook
+from kernel_loader.extensions.ops.attention.sharded import blocks
+from kernel_loader.extensions.ops.attention.sharded.schedule import Block
 from tests.extensions.ops.attention.gpus.gpu_cases import examples
 from tests.extensions.ops.attention.gpus.pretend import TORCH_CUDA, load, needs_cudnn, pretend
 from tests.extensions.ops.attention.gpus.torch_cuda_stand_in import KERNELS, check_efficient_sizes
@@ -104,6 +107,26 @@ def test_sinks_and_the_lse_share_their_plans_with_plain_calls(torch_kernels):
         for layout in LAYOUTS * 2:
             assert_right(with_gradient_in(layout, load(TORCH_CUDA)), plain | options)
         assert torch_kernels.calls[-1] == "cudnn"
+
+
+@needs_cudnn
+def test_the_blocks_of_a_ring_share_one_plan(torch_kernels):
+    def ring(q, k, v, layout):
+        forward = blocks.Forward(kernel, {}, q, 16, None, training=True)
+        forward.add(parts, k, v)
+        softmax, sums = forward.finish(), (torch.zeros(k.shape), torch.zeros(v.shape))
+        backward = blocks.Backward(kernel, {}, q, softmax, layout(seed), softmax.norm * 0)
+        backward.add(parts, k, v, *sums)
+        return backward.grad_q, *sums
+
+    kernel, seed = load(TORCH_CUDA), Draw(1, torch.float16)(2, 24, 4, 16)
+    parts = [Block(slice(0, 24), slice(first, first + 12), {}) for first in (0, 12)]
+    inputs = list(attention_case("ring", *SHAPE).arguments("float16").values())
+    wide = [x.float().requires_grad_() for x in inputs]
+    expected = torch.autograd.grad(textbook(*wide), wide, seed.float())
+    for layout in LAYOUTS:
+        torch.testing.assert_close(ring(*inputs, layout), expected, rtol=0, atol=0.005)
+    assert set(torch_kernels.calls) == {"cudnn"}
 
 
 @needs_cudnn
@@ -350,6 +373,14 @@ def test_offloading_around_a_checkpoint(torch_kernels, reentrant):
     offloaded(attend)(**ours).square().sum().backward()
     textbook(**exact).square().sum().backward()
     torch.testing.assert_close(*([given[x].grad for x in "qkv"] for given in (ours, exact)))
+
+
+def test_restored_tensors_keep_a_second_derivative():
+    def attend(q):
+        with offloading():
+            return with_saved_layouts(lambda: (q @ q[:1].expand(2, -1, -1).mT).softmax(-1) @ q)
+
+    assert torch.autograd.gradgradcheck(attend, Draw(0, torch.float64)(2, 3, 2).requires_grad_())
 
 
 def test_no_thread_outlives_a_masked_backward_pass(torch_kernels, attend):
