@@ -26,6 +26,7 @@ _core: Any = torch._C
 # Tensors.
 
 has_storage = torch._C._has_storage
+is_alias_of = _core._is_alias_of
 is_zero_tensor = Tensor._is_zerotensor
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass

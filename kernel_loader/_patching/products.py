@@ -123,7 +123,7 @@ def _weight_of(layer: Any) -> Any:
     kind = type(layer)
     if getattr(kind, "forward", None) is _forwards[QuantizedLinear]:
         is_plain = type(layer._buffers["_packed"]) is Tensor and not has_own_hooks(layer)
-        return layer._blocks() if is_plain else None
+        return layer._blocks() if is_plain and layer._substitute() is None else None
     stock = stock_class(kind)
     if stock not in LINEAR_CLASSES or MARK not in layer.__dict__ or has_own_hooks(layer):
         return None

@@ -10,7 +10,9 @@ from kernel_loader.nn._blocks import BlockLayer
 
 
 class QuantizedLinear(BlockLayer, torch.nn.Linear):  # type: ignore[override]
-    """`x @ weight.T + bias` through the `quantized_linear` op. Only the bias can be trained.
+    """`x @ weight.T + bias` through the `quantized_linear` op.
+
+    `requires_grad_(True)` turns it into a float layer, whose weight can be trained.
 
     Its state dict has `weight`, in GGUF's bytes, `weight_format`, the format's name in ASCII, and
     `bias`. The name is stored because two formats may take as many bytes. It is a
@@ -28,9 +30,9 @@ class QuantizedLinear(BlockLayer, torch.nn.Linear):  # type: ignore[override]
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be ({weight.shape[0]},)")
         self.out_features, self.in_features = weight.shape
-        self._hold(weight)
         if bias is not None:
             self._dtype = bias.dtype
+        self._hold(weight)
         is_ready = bias is None or isinstance(bias, Parameter)
         self.register_parameter("bias", bias if is_ready else Parameter(bias))  # type: ignore[arg-type]
 
@@ -39,10 +41,15 @@ class QuantizedLinear(BlockLayer, torch.nn.Linear):  # type: ignore[override]
         """The new layer shares the bias, and keeps no reference to the float weight."""
         layer = cls(QuantizedWeight.quantize(linear.weight, format), linear.bias)
         layer._dtype = linear.weight.dtype
+        layer._renew_parameter()
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = QuantizedWeight._of(self._packed, self.format, self.out_features, self.in_features)
+        if (substitute := self._substitute()) is not None:
+            return torch.nn.functional.linear(input, substitute, self.bias)
+        packed = self._buffers["_packed"]
+        assert packed is not None
+        weight = QuantizedWeight._of(packed, self.format, self.out_features, self.in_features)
         out: Tensor = kernel("quantized_linear")(input, weight, self.bias)
         return out
 

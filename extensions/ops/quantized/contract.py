@@ -16,7 +16,7 @@ from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 def _quantized(name: str, value: Any) -> QuantizedWeight:
     if not isinstance(value, QuantizedWeight):
         raise TypeError(f"{name} must be a QuantizedWeight, not {type(value).__name__}")
-    return value
+    return value._bare()
 
 
 @QUANTIZED_LINEAR.reference

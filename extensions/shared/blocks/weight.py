@@ -114,6 +114,10 @@ class QuantizedWeight:
     def __repr__(self) -> str:
         return f"<QuantizedWeight {self.format} {tuple(self.shape)} on {self.device}>"
 
+    def _bare(self) -> "QuantizedWeight":
+        """Without what a layer's weight adds, which is a tensor too."""
+        return self
+
     @classmethod
     def _of(cls, packed: Tensor, format: str, outputs: int, inputs: int) -> "QuantizedWeight":
         made = object.__new__(cls)

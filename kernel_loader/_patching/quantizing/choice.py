@@ -1,52 +1,76 @@
 """Which layers `quantize` swaps, and why it leaves the others in floats."""
 
-import dis
-import functools
-import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from types import CodeType, MethodType
-from typing import Any
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
-from torch.nn import Embedding, Linear, Module, Parameter
-from transformers.pytorch_utils import Conv1D
+from torch.nn import Embedding, Linear, Module, MultiheadAttention, Parameter
 
-from kernel_loader._patching.quantizing.layers import layers_by_weight, matrix_of
+from kernel_loader._patching.products import stock_class
+from kernel_loader._patching.quantizing.layers import layers_by_weight, linear_class, matrix_of
+from kernel_loader._patching.quantizing.rules import QuantizingRules, is_linear
+from kernel_loader._patching.quantizing.trial import multiplies_on_blocks
+from kernel_loader._patching.quantizing.weight_reads import weights_read
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS
-from kernel_loader.nn import Linear as OurLinear
-from kernel_loader.nn._blocks import BlockLayer
+from kernel_loader.nn._attention import ProjectedAttention, projections_of
+from kernel_loader.nn._blocks import BlockLayer, is_transposed
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_FALCON_LINEAR = "transformers.models.falcon.modeling_falcon.FalconLinear"
 _TASK_HEADS = {"classifier", "score", "qa_outputs"}  # which peft trains whole
 _ADAPTER_PARTS = {"base_layer", "original_module"}  # where peft's wrappers keep what they wrap
-_FACTS = {"dtype", "device", "shape"}  # of a weight, which cost nothing to read
+_IS_READ = "the model's code reads its weight"
+
+
+class Choice(NamedTuple):
+    groups: dict[str, list[Module]]  # of layers that share a weight, by that weight's name
+    projections: dict[Module, dict[str, Linear]]  # new layers that each attention must take
+    reasons: dict[Module, str]  # for the layers that stay in floats
 
 
 def choose(
-    model: Module, format: str, skip: str | Iterable[str]
-) -> tuple[list[list[Module]], dict[Module, str]]:
-    """The groups of layers that share a weight and can be swapped, and the reasons for the rest."""
+    model: Module, format: str, skip: str | Iterable[str], rules: list[QuantizingRules]
+) -> Choice:
+    """The model does not change."""
     modules = dict(model.named_modules(remove_duplicate=False))
+    projections = {layer: found for layer in model.modules() if (found := _projections(layer))}
+    for name, layer in [*modules.items()]:
+        modules |= {f"{name}.{n}".lstrip("."): new for n, new in projections.get(layer, {}).items()}
     skipped = _skipped(modules, skip)
+    linears = {layer for layer in modules.values() if is_linear(_stock_class(layer))}
     reasons: dict[Module, str] = {}
     for name, layer in modules.items():
-        if isinstance(layer, Linear | Conv1D | Embedding) and not isinstance(layer, BlockLayer):
-            reason = _by_place(name, modules, skipped) or _by_kind(layer, format)
+        if (layer in linears or isinstance(layer, Embedding)) and not isinstance(layer, BlockLayer):
+            reason = _by_place(name, modules, skipped, rules) or _by_kind(layer, format)
             if reason:
                 reasons.setdefault(layer, reason)
-    chosen = []
-    for group in layers_by_weight(model):
-        linears = [layer for layer in group if isinstance(layer, Linear | Conv1D)]
-        if linears and _can_share(group) and not any(layer in reasons for layer in group):
-            chosen.append(group)
+
+    names, groups = {layer: name for name, layer in reversed(modules.items())}, {}
+    for group in layers_by_weight(
+        m for m in dict.fromkeys(modules.values()) if m not in projections
+    ):
+        if linears & {*group} and _can_share(group) and not reasons.keys() & group:
+            groups[f"{names[group[0]]}.weight".lstrip(".")] = group
         else:
-            for layer in linears:
+            for layer in linears & {*group}:
                 reasons.setdefault(layer, "it shares its weight with a layer that stays in floats")
-    return chosen, {
-        layer: why for layer, why in reasons.items() if not isinstance(layer, Embedding)
-    }
+    for attention, layers in [*projections.items()]:
+        if all(layer in reasons for layer in layers.values()):
+            reasons[attention] = reasons[projections.pop(attention).popitem()[1]]
+    told = {layer: why for layer, why in reasons.items() if not isinstance(layer, Embedding)}
+    return Choice(groups, projections, told)
+
+
+def _projections(layer: Any) -> dict[str, Linear]:
+    if not _is_torchs_attention(layer) or isinstance(layer, ProjectedAttention):
+        return {}
+    layers = projections_of(layer)
+    return layers if len(layers) == (1 if layer._qkv_same_embed_dim else 3) else {}
+
+
+def _is_torchs_attention(layer: Module) -> bool:
+    return _stock_class(layer).forward is MultiheadAttention.forward and not _is_wrapped(layer)
 
 
 def _skipped(modules: dict[str, Module], skip: str | Iterable[str]) -> set[str]:
@@ -63,7 +87,9 @@ def _skipped(modules: dict[str, Module], skip: str | Iterable[str]) -> set[str]:
     return names
 
 
-def _by_place(name: str, modules: dict[str, Module], skipped: set[str]) -> str | None:
+def _by_place(
+    name: str, modules: dict[str, Module], skipped: set[str], rules: list[QuantizingRules]
+) -> str | None:
     parts = name.split(".")
     above = [".".join(parts[:depth]) for depth in range(len(parts))]
     if skipped.intersection([name, *above]):
@@ -72,19 +98,20 @@ def _by_place(name: str, modules: dict[str, Module], skipped: set[str]) -> str |
         return "it is part of an adapter, or wrapped by one"
     if _TASK_HEADS.intersection(parts):
         return "it is a task's head"
-    if any(parts[-1] in _weights_read(_stock_class(modules[n])) for n in above):
-        return "the model's code reads its weight"
-    return None
+    parent, own_names = modules[above[-1]], parts[-1:]
+    if isinstance(parent, MultiheadAttention):
+        if not _is_torchs_attention(parent):
+            return _IS_READ
+        own_names = parts[-2:]
+    if any(weights_read(_stock_class(modules[n])).intersection(own_names) for n in above):
+        return _IS_READ
+    return next(filter(None, (each.keeps_floats_in(parent) for each in rules)), None)
 
 
 def _by_kind(layer: Any, format: str) -> str | None:
-    kind = _stock_class(layer)
-    own_forward = MethodType(type(layer).forward, layer)
-    weight = layer._parameters.get("weight")
-    if weight is None or vars(layer).get("forward", own_forward) != own_forward:
+    kind, weight = _stock_class(layer), layer._parameters.get("weight")
+    if weight is None or _is_wrapped(layer):
         return "another tool wraps it"
-    if not _is_known(kind) or getattr(layer, "max_norm", None) is not None:
-        return f"{kind.__name__} has code of its own"
     if type(weight) is not Parameter or weight.layout is not torch.strided or weight.is_meta:
         return "its weight is not a plain tensor with values"
     if weight.dtype not in _DTYPES or weight.dim() != 2:
@@ -94,57 +121,35 @@ def _by_kind(layer: Any, format: str) -> str | None:
         return f"its {inputs} inputs do not fill blocks of {block}"
     if outputs < PANEL_ROWS:
         return f"it has fewer than {PANEL_ROWS} outputs"
-    return None
+    return None if _computes_as_torchs(layer, kind) else f"{kind.__name__} has code of its own"
+
+
+def _computes_as_torchs(layer: Any, kind: Any) -> bool:
+    if hasattr(kind, "weight"):
+        return False
+    if isinstance(layer, Embedding):
+        reads = kind.forward is not Embedding.forward and "self" in weights_read(kind)
+        return layer.max_norm is None and not reads
+    made = linear_class(kind)
+    return not made._multiplies or multiplies_on_blocks(layer, made)
+
+
+def _is_wrapped(layer: Module) -> bool:
+    own = MethodType(type(layer).forward, layer)
+    return vars(layer).get("forward", own) != own or "parametrizations" in layer._modules
 
 
 def _stock_class(module: Module) -> Any:
     """As it was before `patch`."""
-    return vars(type(module)).get("_stock_class", type(module))
-
-
-def _is_known(kind: Any) -> bool:
-    if kind in (Linear, OurLinear, Conv1D, Embedding):
-        return True
-    if Embedding in kind.__mro__:  # a family's own, such as a scaled one
-        return kind.__module__.startswith("transformers.") and "self" not in _weights_read(kind)
-    return f"{kind.__module__}.{kind.__name__}" == _FALCON_LINEAR
+    return stock_class(type(module))
 
 
 def _can_share(group: list[Module]) -> bool:
     weight = group[0]._parameters.get("weight")
     return all(
-        isinstance(layer, Linear | Conv1D | Embedding)
+        (is_linear(kind) or issubclass(kind, Embedding))
         and layer._parameters.get("weight") is weight
-        and isinstance(layer, Conv1D) == isinstance(group[0], Conv1D)
+        and is_transposed(kind) == is_transposed(type(group[0]))
         for layer in group
+        for kind in [_stock_class(layer)]
     )
-
-
-@functools.cache
-def _weights_read(kind: type) -> frozenset[str]:
-    """Each `name` for which `forward`, or a method that it reaches, uses `name.weight`'s values.
-
-    Such code would run on a quantized layer too, but unpack the whole weight each time.
-    """
-    found, seen, pending = set(), {"forward"}, ["forward"]
-    while pending:
-        method = inspect.getattr_static(kind, pending.pop(), None)
-        code = getattr(inspect.unwrap(method), "__code__", None) if callable(method) else None
-        for words in _words(code) if code else ():
-            pending += set(words) - seen
-            seen.update(words)
-            for owner, word, then in zip(words, words[1:], words[2:], strict=False):
-                if word == "weight" and then not in _FACTS:
-                    found.add(owner)
-    return frozenset(found)
-
-
-def _words(code: CodeType) -> Iterator[list[str]]:
-    """For the code and each function in it, the name that each instruction loads, or ""."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    # From Python 3.13, one instruction may load two variables.
-    loaded = [s.argval[-1] if s.opname.count("FAST") == 2 else s.argval for s in steps]
-    yield [name if isinstance(name, str) else "" for name in loaded]
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _words(constant)

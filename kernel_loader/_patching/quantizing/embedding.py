@@ -1,6 +1,5 @@
 """An embedding that reads its rows from blocks, which a tied head may share."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,19 @@ from kernel_loader.extensions.core.modes import can_read
 from kernel_loader.extensions.core.torch_private import functorch_active
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS
 from kernel_loader.nn._blocks import BlockLayer
+from kernel_loader.nn._subclasses import subclass_on
 
 _FEW_IDS = 32  # more are faster on torch's threads
 _ID_DTYPES = (torch.int64, torch.int32)
 
 
+@stored
 class QuantizedEmbedding(BlockLayer, torch.nn.Embedding):  # type: ignore[override]
     _float_class: type = torch.nn.Embedding
 
     def forward(self, input: Tensor) -> Tensor:
+        if (substitute := self._substitute()) is not None:
+            return torch.nn.functional.embedding(input, substitute, self.padding_idx)
         packed, format = self._buffers["_packed"], self.format
         assert packed is not None
         if format in ("q8_0", "q4_0") and _are_few_on_host(input, packed):
@@ -36,17 +39,11 @@ class QuantizedEmbedding(BlockLayer, torch.nn.Embedding):  # type: ignore[overri
     def _sizes(self) -> tuple[int, int]:
         return self.num_embeddings, self.embedding_dim
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return new_embedding, (self._float_class,), self.__getstate__()
 
-
-@functools.cache
 def embedding_class(stock: type) -> Any:
-    """A family's own `forward` stays, such as one that scales, and its `super()` reaches ours."""
-    if stock is torch.nn.Embedding:
-        return QuantizedEmbedding
-    members = {"_float_class": stock, "__module__": __name__}
-    return type(stock.__name__, (stock, QuantizedEmbedding), members)
+    """A family's own `forward` stays, such as one that scales."""
+    is_torchs = stock is torch.nn.Embedding
+    return QuantizedEmbedding if is_torchs else subclass_on(QuantizedEmbedding, stock)
 
 
 @stored

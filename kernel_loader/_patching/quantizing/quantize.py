@@ -1,28 +1,26 @@
 """`quantize`."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch.nn import Module
-from transformers import PreTrainedModel
+from torch.nn import Module, ModuleDict
 
+from kernel_loader._patching.classes import unpatch_layer
 from kernel_loader._patching.libraries import models_of
 from kernel_loader._patching.patch import patch
 from kernel_loader._patching.quantizing.choice import choose
 from kernel_loader._patching.quantizing.layers import (
     NOT_QUANTIZED,
+    formats_of,
     matrix_of,
     to_blocks,
 )
+from kernel_loader._patching.quantizing.rules import rules_of
 from kernel_loader.extensions.shared.blocks.encoding import ENCODERS
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight, format_named
-from kernel_loader.integrations.transformers.quantized.quantizer import (
-    BlockQuantizer,
-    formats_of,
-    mark_quantized,
-)
+from kernel_loader.nn._attention import hold_projections
 
 Model = TypeVar("Model")
 
@@ -30,28 +28,33 @@ Model = TypeVar("Model")
 def quantize(model: Model, format: str = "q8_0", *, skip: str | Iterable[str] = ()) -> Model:
     """Keep the weights of linear layers in blocks of "q8_0" or "q4_0", and `patch` the model.
 
-    Changes the model, or a pipeline's, in place and returns it. `skip` holds names or globs of
-    modules that stay in floats, with all that is in them.
+    Changes a module, or those of a pipeline, in place and returns it. `skip` holds names or globs
+    of modules that stay in floats, with all that is in them.
     """
-    root = next(iter(models_of(model).values()))
+    models = models_of(model)
+    root = models[""] if "" in models else ModuleDict(models)
     format = format_named(format, ENCODERS)
-    outermost = list(_outermost(root))
-    for part in outermost:
-        _check_no_other_quantizer(part)
-    groups, reasons = choose(root, format, skip)
-    names = {layer: name for name, layer in root.named_modules()}
-    for first, *_ in groups:
-        _check_values(f"{names[first]}.weight".lstrip("."), first.weight, format)
+    rules = rules_of(root)
+    for each in rules:
+        each.check(root)
+    groups, projections, reasons = choose(root, format, skip, rules)
+    for name, group in groups.items():
+        _check_values(name, group[0].weight, format)
     if not groups and format not in formats_of(root).values():
         warnings.warn(f"quantize found no layer that it can put in {format}", stacklevel=2)
 
-    for group in groups:
+    for attention, layers in projections.items():
+        unpatch_layer(attention)
+        vars(attention).pop(NOT_QUANTIZED, None)
+        hold_projections(attention, layers)
+    for group in groups.values():
         _swap(group, format)
     for layer, reason in reasons.items():
         vars(layer)[NOT_QUANTIZED] = reason
-    for part in outermost:
-        mark_quantized(part)
-    patch(root)
+    for each in rules:
+        each.mark(root)
+    for part in models.values():
+        patch(part)
     return model
 
 
@@ -60,22 +63,6 @@ def _swap(group: list[Module], format: str) -> None:
     matrix = matrix_of(group[0])
     with torch.inference_mode(False):  # or no gradient could pass through the layer later
         to_blocks(group, QuantizedWeight.quantize(matrix, format), matrix.dtype)
-
-
-def _outermost(module: Module) -> Iterator[PreTrainedModel]:
-    if isinstance(module, PreTrainedModel):
-        yield module
-    else:
-        for child in module.children():
-            yield from _outermost(child)
-
-
-def _check_no_other_quantizer(model: PreTrainedModel) -> None:
-    quantizer = getattr(model, "hf_quantizer", None)
-    if quantizer is not None and not isinstance(quantizer, BlockQuantizer):
-        raise ValueError(
-            f"model is already quantized by {type(quantizer).__name__}; load it in floats first"
-        )
 
 
 def _check_values(name: str, weight: Any, format: str) -> None:

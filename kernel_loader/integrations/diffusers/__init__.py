@@ -1,5 +1,6 @@
 """Kernels for the attention of diffusers models. `kernel_loader.patch` includes this."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,9 @@ from kernel_loader._patching.routing import ATTENTION
 from kernel_loader._sdpa.override import attention_of
 from kernel_loader._stored import __getattr__  # noqa: F401  pickles name this module
 from kernel_loader.integrations.diffusers.rules import has_processor
+
+with contextlib.suppress(ImportError):  # the import lets `from_pretrained` read quantized models
+    from kernel_loader.integrations.diffusers import quantized  # noqa: F401
 
 __all__ = ["disable", "enable"]
 

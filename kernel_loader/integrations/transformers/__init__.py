@@ -11,11 +11,14 @@ from kernel_loader._patching.describe import describe
 from kernel_loader._patching.patch import patch, unpatch
 from kernel_loader._patching.quantizing.quantize import quantize
 from kernel_loader.integrations.transformers.parts import register
+from kernel_loader.integrations.transformers.quantized import install as _install_quantized
 
 if TYPE_CHECKING:
     from kernel_loader.integrations.transformers.gguf.load import from_gguf
 
 __all__ = ["describe", "from_gguf", "patch", "quantize", "register", "unpatch"]
+
+_install_quantized()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,8 @@
 """`from_gguf`, on files that the gguf package writes from stock models."""
 
+import math
+import random
+import struct
 import warnings
 
 import pytest
@@ -13,12 +16,14 @@ from kernel_loader.extensions.ops.quantized.samples import Draw, random_weight  
 from kernel_loader.extensions.shared.blocks.formats import FORMATS  # noqa: E402
 from kernel_loader.integrations.transformers import from_gguf  # noqa: E402
 from kernel_loader.nn import QuantizedLinear  # noqa: E402
-from tests.support.quantized_models import assert_answers_alike, logits, tiny  # noqa: E402
+from tests.support.new_transformers import without  # noqa: E402
+from tests.support.quantized_models import IDS, assert_answers_alike, logits, tiny  # noqa: E402
 
 WIDE = dict(hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1)
 MIXED = dict(token_embd="q6_k", attn_q="q4_k", attn_k="q5_0", attn_v="q5_k", ffn_up="q5_1")
 MIXED |= dict(ffn_gate="q4_1", ffn_down="q6_k", output="q4_0")
-UP = "blk.0.ffn_up.weight"
+UP, WINDOW = "blk.0.ffn_up.weight", "attention.sliding_window"
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
 
 
 def stored(weight, format):
@@ -32,7 +37,9 @@ def stored(weight, format):
     return torch.tensor(data), kind
 
 
-def write(path, model, formats=None, default="q8_0", metadata=None, change=None):
+def write(
+    path, model, formats=None, default="q8_0", metadata=None, change=None, more=None, **split
+):
     config, family = model.config, model.config.model_type
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     tensors = {}
@@ -57,7 +64,7 @@ def write(path, model, formats=None, default="q8_0", metadata=None, change=None)
         "rope.freq_base": float(config.rope_parameters["rope_theta"]),
         **(metadata or {}),
     }
-    writer = gguf.GGUFWriter(path, values.pop("architecture", family))
+    writer = gguf.GGUFWriter(path, values.pop("architecture", family), **split)
     for key, value in values.items():
         if value is not None:
             writer.add_key_value(f"{family}.{key}", value, gguf.GGUFValueType.get_type(value))
@@ -65,6 +72,8 @@ def write(path, model, formats=None, default="q8_0", metadata=None, change=None)
     writer.add_token_types([1] * config.vocab_size)
     writer.add_eos_token_id(2)
     writer.add_eot_token_id(5)
+    if more:
+        more(writer)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data.contiguous().numpy(), raw_dtype=kind)
     writer.write_header_to_file()
@@ -160,6 +169,20 @@ def test_rotary_scaling_is_kept(tmp_path, rope, kind):
         ({"metadata": {"attention.head_count_kv": "two"}}, "describes no model"),
         ({"metadata": {"rope.dimension_count": 8}}, "only part of each head"),
         ({"metadata": {"rope.scaling.type": "other"}}, "scaling is 'other'"),
+        ({"metadata": {"rope.scaling.attn_factor": 2.0}}, "rope.scaling.attn_factor is 2.0"),
+        ({"metadata": {**YARN, "rope.scaling.yarn_ext_factor": 0.5}}, "yarn_ext_factor is 0.5"),
+        ({"metadata": {**YARN, "rope.scaling.yarn_log_multiplier": 0.5}}, "log_multiplier is"),
+        ({"metadata": {"attention.causal": False}}, "llama.attention.causal is False"),
+        ({"metadata": {"attention.scale": 0.5}}, "attention.scale is 0.5"),
+        ({"metadata": {"attention.value_length": 8}}, "value_length is 8"),
+        ({"metadata": {"attention.max_alibi_bias": 8.0}}, "max_alibi_bias is 8.0"),
+        ({"metadata": {"attention.clamp_kqv": 8.0}}, "clamp_kqv is 8.0"),
+        ({"metadata": {"final_logit_softcapping": 30.0}}, "softcapping is 30.0"),
+        ({"metadata": {"logit_scale": 0.5}}, "logit_scale is 0.5"),
+        ({"metadata": {"use_parallel_residual": True}}, "use_parallel_residual is True"),
+        ({"metadata": {WINDOW: 4, f"{WINDOW}_pattern": 2}}, "sliding_window is 4"),
+        ({"more": lambda writer: writer.add_type("adapter")}, "general.type is 'adapter'"),
+        ({"more": lambda writer: writer.add_quantization_version(1)}, "quantization_version is 1"),
         ({"change": lambda tensors: tensors.pop(UP)}, f"no tensor {UP}"),
         ({"change": lambda tensors: tensors[UP][0].fill_(255)}, f"damaged at {UP}"),
         ({"change": lambda t: t["output_norm.weight"][0].fill_(torch.nan)}, "not finite"),
@@ -183,3 +206,112 @@ def test_a_cut_or_foreign_or_absent_file_is_refused(tmp_path):
         from_gguf(tmp_path)
     with pytest.raises(TypeError, match="path must be"):
         from_gguf(3)
+
+
+@pytest.mark.parametrize(
+    ("stated", "magnitude"),
+    [
+        ({"yarn_attn_factor": 1.5}, 1.5),
+        ({"yarn_attn_factor": 1.5, "attn_factor": 2.0}, 3.0),
+        ({"attn_factor": 0.5, "yarn_ext_factor": 1.0}, 0.5 + 0.05 * math.log(4)),
+    ],
+)
+def test_yarns_attention_factor_is_kept(tmp_path, stated, magnitude):
+    rope = dict(rope_type="yarn", factor=4.0, rope_theta=1e4, original_max_position_embeddings=512)
+    stock = tiny(rope_parameters={**rope, "attention_factor": magnitude}, initializer_range=0.1)
+    stated = {f"rope.scaling.{k}": v for k, v in {**stated, "original_context_length": 512}.items()}
+    model = from_gguf(write(tmp_path / "m.gguf", stock, None, "f32", {**YARN, **stated}))
+    torch.testing.assert_close(logits(model), logits(stock), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "windowed"),
+    [("llama", None, [1, 1]), ("qwen2", 2, [1, 0]), ("qwen3", [False, True], [0, 1])],
+)
+def test_a_sliding_window_is_kept(tmp_path, family, pattern, windowed):
+    weights = tiny(family)
+    metadata = {WINDOW: 5, f"{WINDOW}_pattern": pattern}
+    model = from_gguf(write(tmp_path / "m.gguf", weights, None, "f32", metadata))
+    distance = torch.arange(IDS.shape[1])[:, None] - torch.arange(IDS.shape[1])
+    mask = torch.where((distance >= 0) & (distance < 5), 0, -torch.inf)[None, None]
+    for layer in (layer for layer, has in zip(weights.model.layers, windowed, strict=True) if has):
+        layer.register_forward_pre_hook(
+            lambda _, args, keywords: (args, {**keywords, "attention_mask": mask}), with_kwargs=True
+        )
+    torch.testing.assert_close(logits(model), logits(weights), rtol=1e-4, atol=1e-4)
+
+
+def test_settings_that_change_nothing_are_taken(tmp_path):
+    stock = tiny()
+    metadata = {"attention.causal": True, "attention.scale": 0.25, "attention.value_length": 16}
+    metadata |= {"attention.head_count_kv": [2, 2], "expert_count": 0, "logit_scale": 0.0}
+    metadata |= {WINDOW: 4096, "vocab_size": 100, "trained_by": "someone", "pooling_type": 3}
+    model = from_gguf(write(tmp_path / "m.gguf", stock, None, "f32", metadata))
+    assert type(model) is type(stock)
+    torch.testing.assert_close(logits(model), logits(stock))
+
+
+def test_generation_stops_at_a_token_that_only_the_vocabulary_names(tmp_path):
+    def name_tokens(writer):
+        tokens = writer.kv_data[0]["tokenizer.ggml.tokens"].value
+        tokens[7], tokens[9] = "<|eot_id|>", "<|im_end|>"
+
+    model = from_gguf(write(tmp_path / "m.gguf", tiny(), more=name_tokens))
+    assert model.generation_config.eos_token_id == [2, 5, 7, 9]
+    out = model.generate(IDS[:1, :3], max_new_tokens=4, sequence_bias=[[[7], 1e4]])
+    assert out[0, 3:].tolist() == [7]
+
+
+@pytest.mark.parametrize("alignment", [32, 512])
+def test_a_split_file_loads_from_any_part_unless_one_is_wrong(tmp_path, alignment):
+    stock = tiny()
+    expected = logits(from_gguf(write(tmp_path / "whole.gguf", stock)))
+    split = dict(split_max_tensors=12, small_first_shard=True)
+    write(tmp_path / "m.gguf", stock, more=lambda w: w.add_custom_alignment(alignment), **split)
+    first, second, third = sorted(tmp_path.glob("m-*.gguf"))
+    for part in (first, third):
+        assert torch.equal(logits(from_gguf(part)), expected)
+
+    third.write_bytes(second.read_bytes())
+    with pytest.raises(ValueError, match=f"part {third.name}: its split.no"):
+        from_gguf(first)
+    moved = second.rename(tmp_path / "moved.gguf")
+    with pytest.raises(ValueError, match=f"part {second.name}: it is missing"):
+        from_gguf(first)
+    with pytest.raises(ValueError, match="one of 3 parts of a split file"):
+        from_gguf(moved)
+
+
+@pytest.mark.parametrize("count", [2**60, 2**20])
+@pytest.mark.parametrize("what", ["tensors", "keys", "items"])
+def test_a_count_that_cannot_fit_is_refused_before_it_is_used(tmp_path, what, count):
+    counts = {"tensors": 0, "keys": 1, "items": 0, what: count}
+    header = struct.pack("<4sIQQ", b"GGUF", 3, counts["tensors"], counts["keys"])
+    strings = struct.pack("<Q1sIIQ", 1, b"k", 9, 8, counts["items"])
+    (tmp_path / "m.gguf").write_bytes(header + strings + bytes(1 << 20))
+    with pytest.raises(ValueError, match=f"it claims {count} {what}"):
+        from_gguf(tmp_path / "m.gguf")
+
+
+def test_any_changed_byte_of_a_header_loads_or_is_a_value_error(tmp_path):
+    path = write(tmp_path / "m.gguf", tiny(vocab_size=8, num_hidden_layers=1))
+    whole, draws, refused = path.read_bytes(), random.Random(0), 0
+    for _ in range(60):
+        changed = bytearray(whole)
+        changed[draws.randrange(1300)] = draws.randrange(256)
+        path.write_bytes(changed)
+        try:
+            from_gguf(path)
+        except ValueError:
+            refused += 1
+    assert refused > 30
+
+
+def test_a_transformers_that_lacks_what_it_needs_is_named(tmp_path):
+    ours = [
+        f"kernel_loader.integrations.transformers.gguf.{m}" for m in ("model", "config", "rotary")
+    ]
+    path = write(tmp_path / "m.gguf", tiny())
+    gone = without("transformers.modeling_rope_utils:ROPE_INIT_FUNCTIONS", ours)
+    with gone, pytest.raises(ImportError, match="from_gguf is not available"):
+        from_gguf(path)

@@ -7,14 +7,10 @@ import weakref
 import pytest
 import torch
 from torch.nn.utils import parametrizations, prune
-from torch.testing import assert_close
 
 transformers = pytest.importorskip("transformers")
 
 from kernel_loader import QuantizedWeight  # noqa: E402
-from kernel_loader._patching.quantizing.layers import to_blocks  # noqa: E402
-from kernel_loader.extensions.ops.quantized.samples import Draw, random_weight  # noqa: E402
-from kernel_loader.extensions.shared.blocks.formats import FORMATS  # noqa: E402
 from kernel_loader.integrations.transformers import patch, quantize, unpatch  # noqa: E402
 from kernel_loader.nn import QuantizedLinear  # noqa: E402
 from tests.support.quantized_models import IDS, assert_answers_alike, logits, tiny  # noqa: E402
@@ -101,21 +97,6 @@ def test_each_float_weight_is_freed_before_the_next_is_read(monkeypatch):
     assert all(weight() is None for weight in old)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_an_embedding_gives_the_rows_of_its_blocks(format):
-    layer, weight = (
-        torch.nn.Embedding(70, 256),
-        random_weight(Draw(0, torch.float32), format, 70, 256),
-    )
-    to_blocks([layer], weight, torch.float32)
-    every = torch.arange(70)
-    for ids in (every[69], every[31:34].int(), every.view(7, 10).t(), every[::9], every[:0]):
-        assert torch.equal(layer(ids), weight.dequantize()[ids])
-    for bad in ([70], [-1], [0] * 40 + [70], [0] * 40 + [-1]):
-        with pytest.raises(IndexError):
-            layer(torch.tensor(bad))
-
-
 def test_tied_layers_move_and_load_together():
     model, other = (quantize(tiny(tie_word_embeddings=True), f) for f in ("q8_0", "q4_0"))
     model.load_state_dict(other.state_dict())
@@ -154,39 +135,6 @@ def test_layers_that_stay_in_floats_say_why():
     quantize(model, "q4_0")
     assert (model.lm_head.format, attention.v_proj.format) == ("q4_0", "q8_0")
     assert "lm_head" not in reasons(model)
-
-
-def test_torchs_own_transformer_layer_keeps_what_it_reads():
-    encoder = torch.nn.TransformerEncoderLayer(64, 4, 64, batch_first=True)
-    model, x = torch.nn.Sequential(encoder, torch.nn.Linear(64, 32)).eval(), torch.randn(2, 40, 64)
-    with torch.no_grad():
-        expected = model(x)
-        assert (quantize(model)(x) - expected).norm() < 0.02 * expected.norm()
-    assert [*reasons(model)] == ["0.self_attn.out_proj", "0.linear1", "0.linear2"]
-
-
-def test_the_weight_reads_as_a_tensor_and_refuses_writes():
-    layer, x = quantize(torch.nn.Linear(64, 40)).bfloat16(), torch.randn(3, 64).bfloat16()
-    weight, values = layer.weight, layer.weight.dequantize().bfloat16()
-    for read in (
-        lambda w: torch.nn.functional.linear(x, w),
-        lambda w: x @ w.T,
-        lambda w: w @ x.t(),
-        lambda w: torch.cat([w, w]),
-        lambda w: 2 * w[3] + (1 - w.data).to(torch.float32),
-        lambda w: w.to(torch.float64),
-        lambda w: w.new_zeros(w.size(1), w.ndim),
-    ):
-        assert_close(read(weight), read(values), rtol=0, atol=0)
-    for write in (
-        lambda: weight.data.copy_(values),
-        lambda: weight.data.__iadd__(values),
-        lambda: torch.nn.init.normal_(weight),
-        lambda: setattr(weight, "data", values),
-        lambda: setattr(layer, "weight", torch.nn.Parameter(values)),
-    ):
-        with pytest.raises(RuntimeError, match="cannot be changed"):
-            write()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file  # noqa: E402
 from kernel_loader import QuantizedWeight, record_calls  # noqa: E402
 from kernel_loader.integrations.transformers import quantize  # noqa: E402
 from kernel_loader.nn import QuantizedLinear  # noqa: E402
+from tests.support.new_transformers import told, without  # noqa: E402
 from tests.support.quantized_models import (  # noqa: E402
     IDS,
     assert_answers_alike,
@@ -46,6 +47,65 @@ def test_a_checkpoint_holds_ggufs_bytes_once_and_loads_in_other_ways(tmp_path):
     assert_answers_alike(other, model)
     load(tmp_path).save_pretrained(tmp_path / "again", max_shard_size="20KB")
     assert torch.equal(logits(load(tmp_path / "again")), logits(model))
+
+
+@pytest.mark.parametrize("earlier", ["q8_0", "q4_0", None])
+def test_the_state_that_is_given_is_saved(tmp_path, earlier):
+    best = tiny(tie_word_embeddings=True)
+    state = (quantize(best, earlier) if earlier else best).state_dict()
+    keys, model = [*state], quantize(tiny(tie_word_embeddings=True))
+    config = model.config.quantization_config
+    model.save_pretrained(tmp_path / "named", state_dict=state)
+    model.save_pretrained(tmp_path / "placed", True, state)
+    for folder in ("named", "placed"):
+        assert torch.equal(logits(load(tmp_path / folder)), logits(best))
+    assert ([*state], model.config.quantization_config) == (keys, config)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not speed them up")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: quantize(model.model),
+        lambda model: quantize(model.model.layers[1].mlp, "q4_0"),
+        lambda model: quantize(model.lm_head),
+        lambda model: setattr(model, "lm_head", QuantizedLinear.from_linear(model.lm_head)),
+        lambda model: quantize(model).lm_head.requires_grad_(),
+        lambda model: quantize(model).requires_grad_(),
+        lambda model: quantize(model).dequantize(),
+    ],
+)
+def test_a_model_with_any_part_in_blocks_loads_again(tmp_path, change, tied):
+    model = tiny(tie_word_embeddings=tied)
+    change(model)
+    for part in (model, model.model):
+        part.save_pretrained(tmp_path)
+        loaded, report = type(part).from_pretrained(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+        torch.testing.assert_close(loaded.state_dict(), part.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("unfrozen", [False, True])
+def test_a_model_that_holds_torchs_attention_loads_again(tmp_path, unfrozen):
+    sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    config = transformers.SiglipVisionConfig(**sizes, image_size=8, patch_size=4)
+    model, pixels = quantize(transformers.SiglipVisionModel(config).eval()), torch.randn(2, 3, 8, 8)
+    (attention,) = (m for m in model.modules() if isinstance(m, torch.nn.MultiheadAttention))
+    assert attention.in_proj_weight.format == "q8_0"
+    attention.requires_grad_(unfrozen)
+    model.save_pretrained(tmp_path)
+    loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(loaded(pixels).pooler_output, model(pixels).pooler_output)
+
+
+def test_without_transformers_quantizers_a_model_is_still_quantized_and_saved(tmp_path, registry):
+    ours = ["kernel_loader.integrations.transformers.quantized.quantizer"]
+    with without("transformers.quantizers:register_quantizer", ours), told("will not load"):
+        model = quantize(quantize(tiny()))
+        model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
 
 
 @pytest.mark.parametrize("key", [UP, "model.embed_tokens.weight"])
@@ -103,6 +163,45 @@ def test_lora_gets_the_float_models_gradients_and_merges_after_dequantize(family
     adapted[0].dequantize()
     merged = adapted[0].merge_and_unload()
     torch.testing.assert_close(logits(merged), logits(adapted[1]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize(
+    ("family", "saved"),
+    [("llama", "lm_head"), ("llama", "embed_tokens"), ("gpt2", "mlp")],
+)
+def test_pefts_modules_to_save_train_and_load_again(tmp_path, family, saved):
+    peft = pytest.importorskip("peft")
+    model, adapted = quantize(tiny(family, tie_word_embeddings=True)), []
+    untouched = copy.deepcopy(model)
+    for base in (model, copy.deepcopy(model).dequantize()):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(modules_to_save=[saved], ensure_weight_tying="embed" in saved)
+        adapted.append(peft.get_peft_model(base, config).eval())
+        adapted[-1](IDS, labels=IDS).loss.backward()
+    ours, stock = (
+        {n: p.grad for n, p in each.named_parameters() if p.requires_grad and "to_save" in n}
+        for each in adapted
+    )
+    assert ours and ours.keys() == stock.keys()
+    assert all((ours[name] - stock[name]).norm() < 0.05 * stock[name].norm() for name in stock)
+
+    torch.optim.SGD(adapted[0].parameters(), 1.0).step()
+    with adapted[0].disable_adapter():
+        torch.testing.assert_close(logits(adapted[0]), logits(untouched), rtol=0, atol=0.01)
+    adapted[0].save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(untouched, tmp_path)
+    assert torch.equal(logits(again), logits(adapted[0]))
+
+
+def test_pefts_preparation_turns_checkpointing_on():
+    peft = pytest.importorskip("peft")
+    model, runs = peft.prepare_model_for_kbit_training(quantize(tiny())), []
+    tuned = peft.get_peft_model(model, peft.LoraConfig()).train()
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: runs.append(1))
+    tuned(IDS, labels=IDS, use_cache=False).loss.backward()
+    assert len(runs) == 2
+    assert all(p.grad is not None for p in tuned.parameters() if p.requires_grad)
 
 
 def test_adapters_that_came_first_stay_in_floats():

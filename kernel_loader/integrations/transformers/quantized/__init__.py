@@ -1,1 +1,37 @@
-"""Saving and loading quantized models."""
+"""Quantizing, saving and loading the models of transformers."""
+
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+from kernel_loader._patching.quantizing.checkpoints import check_no_other_quantizer, outermost
+from kernel_loader._patching.quantizing.rules import QuantizingRules
+from kernel_loader.integrations.transformers.probing import steps_aside
+from kernel_loader.integrations.transformers.quantized.saving import wrap_save_pretrained
+
+_NO_QUANTIZER = "transformers will not load, dequantize or recognise quantized models"
+
+
+def install() -> None:
+    wrap_save_pretrained()
+    with steps_aside(_NO_QUANTIZER):
+        from kernel_loader.integrations.transformers.quantized import quantizer  # noqa: F401
+
+
+class _Rules(QuantizingRules):
+    plain_linears = (
+        "transformers.pytorch_utils.Conv1D",
+        "transformers.models.falcon.modeling_falcon.FalconLinear",
+    )
+
+    def check(self, model: Module) -> None:
+        check_no_other_quantizer(outermost(model, PreTrainedModel))
+
+    def mark(self, model: Module) -> None:
+        with steps_aside(_NO_QUANTIZER):
+            from kernel_loader.integrations.transformers.quantized.quantizer import mark_quantized
+
+            for part in outermost(model, PreTrainedModel):
+                mark_quantized(part)
+
+
+RULES = _Rules()
