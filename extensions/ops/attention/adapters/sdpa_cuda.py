@@ -1,7 +1,7 @@
 """torch's SDPA on an NVIDIA GPU, kept from the calls that the kernel of its choice gets wrong."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -77,17 +77,14 @@ def chosen_kernel(
     enable_gqa: bool,
 ) -> Tensor:
     """As SDPA, on the flash kernel or else the efficient one."""
-    out: Tensor
     if flash_serves(q, mask, dropout_p):
         flash = aten._scaled_dot_product_flash_attention.default
-        out = flash(q, k, v, dropout_p, is_causal, scale=scale)[0]
-        return out
+        return cast(Tensor, flash(q, k, v, dropout_p, is_causal, scale=scale)[0])
     keeps_lse = _trains(q, k, v, mask)
     if mask is not None:
         mask = as_bias(mask, q.dtype, k.shape[2], pad_rows=True).expand(*q.shape[:3], -1)
     efficient = aten._scaled_dot_product_efficient_attention.default
-    out = efficient(q, k, v, mask, keeps_lse, dropout_p, is_causal, scale=scale)[0]
-    return out
+    return cast(Tensor, efficient(q, k, v, mask, keeps_lse, dropout_p, is_causal, scale=scale)[0])
 
 
 def flash_serves(q: Tensor, mask: Tensor | None, dropout_p: float) -> bool:
