@@ -11,7 +11,7 @@ from kernel_loader.extensions.core.modes import can_read, is_unobserved
 from kernel_loader.extensions.core.torch_private import (
     constant_result,
     dispatch_key_of,
-    has_kernel,
+    has_kernel_for_key,
     jit_tracing,
     without_jit_tracing,
 )
@@ -99,4 +99,4 @@ def _outside(indices: Tensor, count: int, skip: int | None) -> Tensor:
 
 @constant_result
 def has_assertions(device_type: str) -> bool:
-    return has_kernel("aten::_assert_async.msg", dispatch_key_of(device_type))
+    return has_kernel_for_key("aten::_assert_async.msg", dispatch_key_of(device_type))

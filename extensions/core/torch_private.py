@@ -222,7 +222,7 @@ sdp_priority_order: Callable[[], list[int]] = getattr(_core, "_get_sdp_priority_
 
 # This build of torch.
 
-has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # given an operator and a dispatch key
+has_kernel_for_key = torch._C._dispatch_has_kernel_for_dispatch_key
 dispatch_key_of = torch._C._dispatch_key_for_device
 
 

@@ -26,9 +26,7 @@ class Candidate:
     ) -> None:
         self.extension = extension
         self._contract = contract
-        # A subclass that overrides load() is outside code, whatever it inherits from.
-        built_in = isinstance(extension, BuiltinExtension)
-        self._ours = built_in and type(extension).load is BuiltinExtension.load
+        self._ours = isinstance(extension, BuiltinExtension) and extension._is_ours()
         trusted = self._ours and not getattr(extension, "_self_checked", True)
         self._check_first_use = check_first_use and not trusted
         self._trusted_on = getattr(extension, "_trusted_on", ()) if self._ours else ()

@@ -10,7 +10,7 @@ from kernel_loader.extensions.core.bases.builtin import BuiltinExtension
 from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.checking.accuracy import copies, with_grad
-from kernel_loader.extensions.core.checking.case import Arguments, Samples, TooLarge
+from kernel_loader.extensions.core.checking.case import Arguments, TooLarge
 from kernel_loader.extensions.core.contract import Contract
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.torch_private import tree_map_only
@@ -33,11 +33,16 @@ class Chooser:
     ) -> None:
         self._extension, self._contract, self._call = extension, contract, call
         self._device, self._backward = device, "backward" in call.features
-        self.samples: Samples = contract.declaration._samples()
+        self._samples = contract.declaration._samples()
 
-    def like_the_call(self, own_arguments: Mapping[str, Any] | None) -> Sample | None:
+    def chosen(self, own_arguments: Mapping[str, Any] | None) -> Iterator[Sample]:
+        if first := self._like_the_call(own_arguments):
+            yield first
+            yield from (sample for sample in self._small_ones() if sample.name != first.name)
+
+    def _like_the_call(self, own_arguments: Mapping[str, Any] | None) -> Sample | None:
         """The op's probe, or its first case of this kind; else a copy of the call, or any case."""
-        call, samples = self._call, self.samples
+        call, samples = self._call, self._samples
         if samples.probe:
             case = samples.probe(call)
             arguments = case.arguments(call.dtype, self._device)
@@ -53,7 +58,7 @@ class Chooser:
         copy = self._usable_copy(own_arguments or {})
         return Sample("a copy of the call", copy, call) if copy else nearest
 
-    def small_ones(self) -> Iterator[Sample]:
+    def _small_ones(self) -> Iterator[Sample]:
         """An op with a probe has many kinds of call, so only those within this kind are taken.
 
         Our own backends get none: our tests run them on every sample, and on a GPU each might
@@ -61,12 +66,12 @@ class Chooser:
         """
         if not (isinstance(self._extension, BuiltinExtension) and self._extension._is_ours()):
             for sample in self._accepted(_SMALL):
-                if not self.samples.probe or _is_within(sample.call, self._call):
+                if not self._samples.probe or _is_within(sample.call, self._call):
                     yield sample
 
     def _accepted(self, most: int | None = None) -> Iterator[Sample]:
         dtype, backward = self._call.dtype, self._backward
-        for case in self.samples.cases:
+        for case in self._samples.cases:
             if case.extreme or dtype not in case.dtypes or (backward and not case.grad):
                 continue
             try:
@@ -81,11 +86,13 @@ class Chooser:
 
     def _usable_copy(self, arguments: Mapping[str, Any]) -> Arguments | None:
         """None if the call is too large, or holds a value, such as an index, that is wrong."""
-        kept = {name: value for name, value in arguments.items() if name not in self.samples.random}
+        kept = {
+            name: value for name, value in arguments.items() if name not in self._samples.random
+        }
         if not 0 < sum(tensor.numel() for tensor in tensors_in(kept)) <= _MOST_ELEMENTS:
             return None
         try:
-            self.samples.formula(**copies(kept))
+            self._samples.formula(**copies(kept))
         except (IndexError, RuntimeError, ValueError):
             return None
         copy: Arguments = tree_map_only(

@@ -1,7 +1,7 @@
 """The first-use check: small cases, before code that we could not test here serves a user."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -77,41 +77,36 @@ def _run(
         described, args, options = contract.bind(**arguments)
         return function_for(described)(*args, **options)
 
-    def faults() -> Iterator[str]:
-        nonlocal tried
-        chooser = Chooser(extension, contract, call, device)
-        formula, first = chooser.samples.formula, chooser.like_the_call(own_arguments)
-        if first is None:
-            return
-        tried = first
-        yield "; ".join(mismatches(public, formula, first.arguments, call.dtype, slack))
-        for option, value in chooser.samples.random.items():
+    def faults(arguments: dict[str, Any], is_first: bool) -> list[str]:
+        samples = contract.declaration._samples()
+        found = mismatches(public, samples.formula, arguments, call.dtype, slack)
+        for option, value in samples.random.items() if is_first and not found else ():
             if option in call.options and option not in named_options:
-                results = public(**first.arguments), public(**first.arguments | {option: value})
+                results = public(**arguments), public(**arguments | {option: value})
                 if torch.equal(*(tensors_in(result)[0] for result in results)):
-                    yield f"it ignores {option}"
-        for tried in chooser.small_ones():
-            if tried.name != first.name and _takes(function_for, tried.call):
-                yield "; ".join(mismatches(public, formula, tried.arguments, call.dtype, slack))
+                    found.append(f"it ignores {option}")
+        return found
 
     slack = _SLACK.get(call.dtype, _FULL_PRECISION_SLACK)
     if call.device == "cpu" and call.dtype == "float32":
         slack = _FULL_PRECISION_SLACK
     index = "" if call.device_index is None else f":{call.device_index}"
-    device, tried = torch.device(call.device + index), None
+    device, where, found = torch.device(call.device + index), "", list[str]()
     try:
         with isolated(device):
-            fault = next(filter(None, faults()), None)
+            for sample in Chooser(extension, contract, call, device).chosen(own_arguments):
+                if (is_first := not where) or _takes(function_for, sample.call):
+                    where = f" (on {sample.name} in {call.dtype})"
+                    if found := faults(sample.arguments, is_first):
+                        break
     except (MemoryError, torch.OutOfMemoryError):
         raise  # says nothing about the extension, so it must not be remembered
     except RefusalError as error:
         return error.refusal
     except Exception as error:
-        fault = f"{type(error).__name__}: {error}"
-    if fault is None:
-        return None
-    where = f" (on {tried.name} in {call.dtype})" if tried else ""
-    return Refusal(f"the self-check failed: {fault}{where}", _FIX.format(extension.name), True)
+        found = [f"{type(error).__name__}: {error}"]
+    reason = f"the self-check failed: {'; '.join(found)}{where}"
+    return Refusal(reason, _FIX.format(extension.name), True) if found else None
 
 
 def _takes(function_for: Callable[[Call], Function], call: Call) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kernel_loader.extensions.core.modes import can_read
-from kernel_loader.extensions.core.torch_private import has_kernel
+from kernel_loader.extensions.core.torch_private import has_kernel_for_key
 from kernel_loader.extensions.ops.optimizers import layouts, widened
 from kernel_loader.extensions.ops.optimizers.checks import HALF_DTYPES
 
@@ -20,7 +20,7 @@ _DISPATCH_KEYS = {"cpu": "CPU", "cuda": "CUDA", "xpu": "XPU", "mps": "MPS"}
 # Apple's kernels compute in the half type itself, and the CPU's SGD is wrong in it.
 _TAKE_HALF = {ADAM: ("cpu", "cuda", "xpu"), SGD: ("cuda", "xpu")}
 _TAKE_DEVICE_SETTINGS = ("cpu", "cuda")  # others have ignored `found_inf`
-_is_registered = functools.cache(has_kernel)
+_is_registered = functools.cache(has_kernel_for_key)
 
 
 def has_kernel(operator: str, tensors: Sequence[Tensor], settings: Sequence[Tensor]) -> bool:

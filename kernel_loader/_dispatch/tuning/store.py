@@ -99,7 +99,7 @@ def _all_files() -> Iterator[Stored]:
 
 def _source_of(name: str) -> str | None:
     extension = REGISTRY.find(name)
-    return extension and source_digest(extension)
+    return source_digest(extension) if extension else None
 
 
 def _record(entrant: Entrant) -> dict[str, Any]:
