@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernel_loader.extensions.core.modes import can_read, is_unobserved
+from kernel_loader.extensions.core.modes import can_read, exporting_onnx, is_unobserved
 from kernel_loader.extensions.core.torch_private import (
     constant_result,
     dispatch_key_of,
@@ -75,7 +75,7 @@ def assert_later(holds: Tensor, message: str) -> None:
         return
     with without_jit_tracing():
         check_values(holds, message)
-    if not torch.onnx.is_in_onnx_export():  # which has no errors
+    if not exporting_onnx():  # which has no errors
         _scripted_assertion()(holds, message)
 
 

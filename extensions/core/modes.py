@@ -60,7 +60,7 @@ def watcher() -> str | None:
     if in_forward_ad():
         return "forward-mode AD"
     if is_dynamo_compiling():
-        return _exporting_onnx()
+        return exporting_onnx()
     if functorch_active() and is_functionalizing():
         return "functionalize"
     if dispatch_modes():
@@ -69,7 +69,7 @@ def watcher() -> str | None:
             return "the flop counter"
     elif not jit_tracing():
         return None
-    return _exporting_onnx()
+    return exporting_onnx()
 
 
 def is_traced() -> bool:
@@ -131,6 +131,6 @@ def _ancestry(last: Any, inputs_of: Callable[[Any], Iterable[Any]]) -> Iterator[
 
 
 @constant_result
-def _exporting_onnx() -> str | None:
+def exporting_onnx() -> str | None:
     onnx = sys.modules.get("torch.onnx")
     return "ONNX export" if onnx and onnx.is_in_onnx_export() else None

@@ -11,12 +11,17 @@ from kernel_loader.extensions.core import torch_private
 from kernel_loader.extensions.runtime import native
 
 ROOT = Path(__file__).resolve().parents[3]
-OF_TENSORS = {name for name in dir(torch.Tensor) if name.startswith("_")}
+OF_TENSORS, OF_MODULES = set(dir(torch.Tensor)), set(dir(torch.nn.Module))
 IN_TEXT = ("torch._C", "._cdata", "._current_level")  # as generated code would have them
 
 
 def is_private(name):
     return name.startswith("_") and not name.endswith("__")
+
+
+def may_stay(name):
+    """An operator of aten, or a part of every module."""
+    return name != "_version" and (name in OF_MODULES or hasattr(torch.ops.aten, name))
 
 
 def private_uses(source):
@@ -33,10 +38,10 @@ def private_uses(source):
             case (
                 ast.Attribute(value=owner, attr=name)
                 | ast.Call(func=ast.Name("getattr"), args=[owner, ast.Constant(str(name)), *_])
-            ) if is_private(name):
+            ) if is_private(name) and not may_stay(name):
                 root, *path = ast.unparse(owner).split(".")
                 if root in from_torch:
-                    if path[:1] != ["ops"] and not hasattr(torch.ops.aten, name):
+                    if path[:1] != ["ops"]:
                         yield name
                 elif name in OF_TENSORS and root not in ("self", "cls"):
                     yield name

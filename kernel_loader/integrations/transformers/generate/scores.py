@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from kernel_loader._dispatch.ops import kernel
+from kernel_loader.extensions.core.torch_private import tree_map_only
 from kernel_loader.integrations.transformers.generate.processors import Settings
 
 _ALONG_ROWS = {"dim": -1}
