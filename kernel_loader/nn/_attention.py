@@ -22,7 +22,7 @@ class ProjectedAttention(MultiheadAttention):
     _float_class: type = MultiheadAttention
     in_proj_weight, q_proj_weight, k_proj_weight, v_proj_weight = map(_weight_of, PROJECTIONS)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name in PROJECTIONS:
             if f"{prefix}{name}_weight" in state_dict:
                 state_dict[f"{prefix}{name}.weight"] = state_dict.pop(f"{prefix}{name}_weight")
@@ -41,7 +41,7 @@ def projections_of(attention: MultiheadAttention) -> dict[str, Linear]:
 
 
 def hold_projections(attention: Any, layers: dict[str, Linear]) -> None:
-    stock = type(attention)
+    stock: Any = type(attention)
     is_torchs = stock is MultiheadAttention
     attention.__class__ = (
         ProjectedAttention if is_torchs else subclass_on(ProjectedAttention, stock)

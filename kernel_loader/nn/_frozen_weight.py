@@ -25,7 +25,7 @@ class FrozenWeight(ReadOnly, Parameter):
         frozen._layer = weakref.ref(layer)
         return frozen
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if not requires_grad:
             return self
         layer = self._layer()

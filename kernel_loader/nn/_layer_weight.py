@@ -26,6 +26,7 @@ _FACTS = {"dim", "ndim", "size", "numel", "nelement", "element_size", "__len__",
 _FACTS |= {"is_floating_point", "is_complex", "is_cpu", "is_cuda", "is_meta", "is_nested"}
 _FACTS |= {"requires_grad", "grad", "grad_fn", "is_sparse", "shape", "dtype", "device"}
 _FACTS |= {"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
+_DEVICE_TYPES = (torch.device, str, int)  # torch.compile of 2.6 cannot trace a union
 _CASTS = {"type_as", "float", "bfloat16", "half", "contiguous"}
 _OPERATORS = ("add", "sub", "mul", "truediv", "matmul", "pow")
 
@@ -67,7 +68,7 @@ class _InLayer(QuantizedWeight):
 
     def to(self, *args: Any, **keywords: Any) -> Any:
         given = [*args, *keywords.values()]
-        if len(given) == 1 and isinstance(given[0], torch.device | str | int):
+        if len(given) == 1 and isinstance(given[0], _DEVICE_TYPES):
             return self._on(self._bare().to(given[0]))
         if self._multiplies and self._is_kept_by(Tensor.to, *args, **keywords):
             return self
@@ -95,7 +96,7 @@ class _InLayer(QuantizedWeight):
         return object.__new__, (QuantizedWeight,), self.__getstate__()
 
 
-class LayerWeight(_InLayer, ReadOnly):  # type: ignore[misc]
+class LayerWeight(_InLayer, ReadOnly):  # type: ignore[misc, override]
     """A real tensor, which autograd can save, though it has no memory but the blocks."""
 
     _frozen: Any = None  # the layer's parameter, if this is its whole weight
@@ -113,7 +114,7 @@ class LayerWeight(_InLayer, ReadOnly):  # type: ignore[misc]
     def _is_unfrozen(self) -> bool:
         return type(self._frozen) is Parameter
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if self._frozen is None:
             return super().requires_grad_(requires_grad)
         weight: Tensor = self._frozen.requires_grad_(requires_grad)
@@ -121,7 +122,7 @@ class LayerWeight(_InLayer, ReadOnly):  # type: ignore[misc]
 
     # An optimizer asks both, and must not take a weight that it would never update.
     is_leaf = False
-    retains_grad = property(refuse_write)  # type: ignore[assignment]
+    retains_grad = property(refuse_write)
 
     def data_ptr(self) -> int:
         """Of unpacked values, which live as long as this object."""
@@ -227,7 +228,8 @@ for _word in ("setitem", *(f"i{name}" for name in _OPERATORS)):
 def _linear_on_blocks(function: Any, args: Any, keywords: Any) -> Tensor | None:
     if function is not F.linear:
         return None
-    given = dict(zip(("input", "weight", "bias"), args, strict=False), **keywords)
+    given = {("input", "weight", "bias")[place]: value for place, value in enumerate(args)}
+    given.update(keywords)
     weight = given["weight"]
     if not (isinstance(weight, _InLayer) and weight._multiplies):
         return None

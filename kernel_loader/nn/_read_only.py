@@ -13,6 +13,7 @@ from kernel_loader.extensions.core.torch_private import (
     without_subclass_functions,
 )
 
+_QUESTIONS = {"__get__", "_is_view", "is_floating_point", "numel", "dim"}  # answered as they are
 _VIEWS = {"T", "mT", "H", "mH", "real", "data"}  # among a tensor's attributes
 
 
@@ -41,29 +42,30 @@ class ReadOnly(Tensor):
     def _set_data(self, value: Any) -> None:
         refuse_write()
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         return refuse_write() if requires_grad else self
 
-    requires_grad = property(  # type: ignore[assignment]
+    requires_grad = property(
         Tensor.requires_grad.__get__,  # type: ignore[attr-defined]
         lambda self, value: self.requires_grad_(value),
     )
-    data = property(  # type: ignore[assignment]
-        lambda self: self.detach(), lambda self, value: self._set_data(value)
-    )
+    data = property(lambda self: self.detach(), lambda self, value: self._set_data(value))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.clone().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), keywords: Any = None
     ) -> Any:
-        is_getter = getattr(function, "__name__", "") in ("__get__", "_is_view")
-        if is_getter and name_of(function) not in _VIEWS:
+        if (
+            getattr(function, "__name__", "") in _QUESTIONS
+            and not keywords
+            and name_of(function) not in _VIEWS
+        ):
             with without_subclass_functions():
                 return function(*args)
         return call_on_values(function, args, keywords or {})

@@ -14,7 +14,8 @@ from kernel_loader._stored import stored
 def subclass_on(base: Any, stock: Any) -> Any:
     """It keeps the name and members of `stock`, and their `super()` reaches those of `base`."""
     members = {"_float_class": stock, "__module__": __name__}
-    made = _pickling_metaclass(type(stock))(stock.__name__, (stock, base), members)
+    parent: Any = type(stock)
+    made = _pickling_metaclass(parent)(stock.__name__, (stock, base), members)
     made._multiplies = issubclass(stock, Linear) and made.forward is not base.forward
     return made
 

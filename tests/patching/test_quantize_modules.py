@@ -172,6 +172,17 @@ def test_layers_that_compute_something_else_stay_in_floats():
     assert torch.equal(torch.get_rng_state(), random)
 
 
+@torch.no_grad()
+def test_an_encoder_takes_padding_and_compiles():
+    model, x = build("encoder")[0], torch.randn(2, 5, 64)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    exact = model(x, src_key_padding_mask=padding)
+    assert_near(quantize(model)(x, src_key_padding_mask=padding), exact)
+    assert_near(
+        torch.compile(model.layers[0], fullgraph=True, backend="eager")(x), model.layers[0](x)
+    )
+
+
 def test_a_refusal_leaves_attention_as_it_was():
     model = encoder()
     model.layers[1].self_attn.in_proj_weight.data[5, 5] = torch.nan

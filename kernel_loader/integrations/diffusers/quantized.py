@@ -35,7 +35,7 @@ class _Method(str):
 
 
 @stored
-class DiffusersBlockConfig(QuantizationConfigMixin):
+class DiffusersBlockConfig(QuantizationConfigMixin):  # type: ignore[misc]
     quant_method: Any = _Method(METHOD)
 
     def __init__(self, formats: dict[str, str], **others: Any) -> None:
@@ -48,7 +48,7 @@ class DiffusersBlockConfig(QuantizationConfigMixin):
 
 
 @stored
-class DiffusersBlockQuantizer(DiffusersQuantizer):
+class DiffusersBlockQuantizer(DiffusersQuantizer):  # type: ignore[misc]
     quantization_config: Any
     use_keep_in_fp32_modules = True
     is_serializable = is_trainable = is_compileable = True
@@ -58,7 +58,7 @@ class DiffusersBlockQuantizer(DiffusersQuantizer):
         self._loading = Loading(model, self.quantization_config.formats)
 
     def _process_model_after_weight_loading(self, model: Any, *args: Any, **others: Any) -> Any:
-        vars(self).pop("_loading").finish(lambda blocks: not blocks.is_meta)
+        self.__dict__.pop("_loading").finish(lambda blocks: not blocks.is_meta)
         model.is_quantized = False  # which would make `to` refuse a dtype
         return patch(model)
 
@@ -82,7 +82,7 @@ def _config_of(model: Any) -> Any:
     config = {name: value for name, value in model.config.items() if name != _KEY}
     if formats := formats_of(model):
         config[_KEY] = DiffusersBlockConfig(formats).to_dict()
-    return FrozenDict(config)  # type: ignore[no-untyped-call]
+    return FrozenDict(config)
 
 
 def _wrap_save_pretrained() -> None:
@@ -98,7 +98,7 @@ def _wrap_save_pretrained() -> None:
         with replaced(self, hf_quantizer=quantizer, _internal_dict=_config_of(self)):
             return stock(self, *args, **keywords)
 
-    ModelMixin.save_pretrained = save_pretrained  # type: ignore[method-assign]
+    ModelMixin.save_pretrained = save_pretrained
 
 
 class _Rules(QuantizingRules):
@@ -111,6 +111,6 @@ class _Rules(QuantizingRules):
 
 
 RULES = _Rules()
-AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = DiffusersBlockConfig  # type: ignore[assignment]
-AUTO_QUANTIZER_MAPPING[METHOD] = DiffusersBlockQuantizer  # type: ignore[assignment]
+AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = DiffusersBlockConfig
+AUTO_QUANTIZER_MAPPING[METHOD] = DiffusersBlockQuantizer
 _wrap_save_pretrained()

@@ -55,7 +55,7 @@ class BlockQuantizer(HfQuantizer):  # type: ignore[misc]
             layer._is_hf_initialized = len([*layer.parameters(), *layer.buffers()]) == 1
 
     def _process_model_after_weight_loading(self, model: Any, *args: Any, **others: Any) -> Any:
-        vars(self).pop("_loading").finish(lambda p: getattr(p, "_is_hf_initialized", False))
+        self.__dict__.pop("_loading").finish(lambda p: getattr(p, "_is_hf_initialized", False))
         mark_quantized(model)
         patch(model)
         if self._attention is not None:

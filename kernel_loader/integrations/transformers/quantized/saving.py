@@ -45,7 +45,7 @@ def wrap_save_pretrained() -> None:
         ):
             return stock(self, *args, **keywords)
 
-    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+    PreTrainedModel.save_pretrained = save_pretrained
 
 
 def _drop_tied_copies(model: Any, state: dict[str, Any], formats: dict[str, str]) -> None:
