@@ -211,7 +211,7 @@ class TracedWeight(_InLayer):
             return product
         if function is not F.linear:  # the test breaks the graph
             refuse_named_write(cls, function, args, keywords)
-        args, keywords = tree_map_only(cls, cls._values, (args, keywords))
+        args, keywords = tree_map_only(cls, lambda weight: weight._values(), (args, keywords))
         return function(*args, **keywords)
 
 

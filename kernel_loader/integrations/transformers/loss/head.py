@@ -12,6 +12,7 @@ from torch.nn.modules import module as global_hooks
 
 from kernel_loader import nn
 from kernel_loader.extensions.core.autocast import autocast_dtype
+from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.integrations.transformers.loss.formula import Formula, Product
 from kernel_loader.integrations.transformers.loss.logits import Deferral
 from kernel_loader.integrations.transformers.loss.steps import Logits
@@ -125,7 +126,8 @@ def _product(layer: Any, x: Any) -> Product | None:
     weight, bias = layer.weight, layer.bias
     if not is_plain(x):
         return None
-    if isinstance(layer, nn.QuantizedLinear):
+    if isinstance(weight, QuantizedWeight):
+        weight = weight._bare()  # a layer's is a tensor too, which would be unpacked
         fits = x.dtype in NARROW_DTYPES and x.shape[-1:] == (layer.in_features,)
     else:
         fits = fits_linear(x, weight, bias)
