@@ -37,9 +37,6 @@ class LinearOnednn(BuiltinExtension):
         wins = call.size and host.this_host().onednn_wins(call.dtype, call.size)
         return self.priority if wins else BELOW_TORCH
 
-    def _module_name(self) -> str:
-        return f"{host.__package__}.onednn"
-
     def _implementation(self) -> ModuleType:
         return self._import()
 
