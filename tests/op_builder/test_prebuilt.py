@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kernel_loader.op_builder.isa import architecture_isas
-from tests.support.build_project import IMPORT_ROOT, KERNEL, clean_environment
+from tests.support.build_project import IMPORT_ROOT, KERNEL, Project, clean_environment
 
 SETUP = """
 from setuptools import setup
@@ -41,7 +41,7 @@ from kernel_loader.extensions.shared.cpu import CpuExtension
 class Plain(CpuExtension):
     name, op = "tiny_cpu", "tiny"
     def sources_files(self): return ["kernel.cpp"]
-EXTENSIONS = [Plain]
+EXTENSIONS = [Plain, Plain]  # as two extensions that share a library
 """
 LOAD = "from tiny import Plain; print(Plain()._build_state(), Plain().build_jit().answer())"
 
@@ -157,12 +157,14 @@ def test_a_second_build_ships_nothing_of_the_first(installed):
     assert not installed.libraries()
 
 
-def test_each_instruction_set_is_built(package):
+def test_each_instruction_set_is_built_once(package):
     package.write("tiny/__init__.py", PER_ISA)
-    package.build()
+    counter = Project(package.root / "counter")
+    package.build(CXX=counter.compiler())
 
     built = {library.parent.name.split("-")[1] for library in package.libraries()}
     assert built == set(architecture_isas())
+    assert counter.compilations() == len(built)
     assert package.load(PATH="", KERNEL_LOADER_ISA="generic") == "aot 1"
 
 
@@ -195,7 +197,7 @@ def test_a_build_that_fails_says_why(package, files, settings, words):
 def test_describing_every_build_needs_only_the_standard_library(package):
     code = """
 from kernel_loader.extensions import all_extensions
-specs = [spec for cls in all_extensions() if cls.support_aot for spec in cls().build_aot()]
+specs = {spec for cls in all_extensions() if cls.support_aot for spec in cls().build_aot()}
 print(len({spec.entry_name(spec.scan()) for spec in specs}) == len(specs) > 0)
 """
     assert package.python("-S", "-c", code, cwd=Path(IMPORT_ROOT), status=0) == "True"

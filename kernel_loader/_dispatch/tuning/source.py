@@ -7,14 +7,15 @@ explains code keeps the times.
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kernel_loader import extensions
 from kernel_loader.extensions.core.bases.builtin import BuiltinExtension, ReferenceExtension
 from kernel_loader.extensions.core.bases.cpp import _CppExtension
 from kernel_loader.extensions.core.bases.extension import _Extension
-from kernel_loader.op_builder.spec import short_digest
+from kernel_loader.extensions.shared.cpu import CpuExtension
+from kernel_loader.op_builder.spec import BuildSpec, short_digest
 
 _ROOT = Path(extensions.__file__).resolve().parent
 _IMPORT = r"^[ \t]*(?:import .*|from (\S+) import (\([^)]*\)|.*))"
@@ -34,9 +35,12 @@ def source_digest(extension: _Extension) -> str | None:
 
 
 def _native_texts(extension: _Extension) -> list[bytes]:
-    if isinstance(extension, _CppExtension) and extension._lists_sources():
-        return [*extension._plain_spec().scan_own().files.values()]
-    return []
+    specs: Iterable[BuildSpec] = ()
+    if isinstance(extension, CpuExtension):  # which may use several libraries
+        specs = {spec.name: spec for spec in extension.build_aot()}.values()
+    elif isinstance(extension, _CppExtension) and extension._lists_sources():
+        specs = [extension._plain_spec()]
+    return [text for spec in specs for text in spec.scan_own().files.values()]
 
 
 def _python_files(extension: _Extension) -> set[Path]:
