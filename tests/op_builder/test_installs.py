@@ -114,10 +114,6 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def library_of(cls):
-    return getattr(cls, "_library", None) or cls.name
-
-
 def test_one_wheel_holds_every_instruction_set_for_any_python(wheel):
     assert "-py3-none-" in wheel.name
     assert not wheel.name.endswith("any.whl")
