@@ -1,1 +1,1 @@
-"""Kernels for the models of sentence-transformers."""
+"""What `patch` does for sentence-transformers."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from kernel_loader._stored import stored
@@ -18,6 +19,7 @@ from kernel_loader.integrations.transformers.configs import ATTENTION, NAME, wit
 
 # On each model that is to be fused: why its last training call was not, or "". Pickles hold it.
 FUSED_LOSS = "_kernel_loader_fused_loss"
+SKIPS_PADDING = "_kernel_loader_skips_padding"  # on each model that may; pickles hold it
 _BOUND_FORWARDS = ("forward", "_old_forward")  # where accelerate and `kernels` keep the method
 
 
@@ -33,6 +35,8 @@ def wrap_class(model: Module) -> bool:
 
 
 def unwrap_class_if_idle(model: Any) -> None:
+    if SKIPS_PADDING in vars(model):
+        return
     stock = vars(type(model)).get("_stock_model_class")
     if stock and FUSED_LOSS not in vars(model) and not needs_to_hand_down(model):
         _swap_class(model, stock)
@@ -67,7 +71,8 @@ def _swap_class(model: Module, new: Any) -> bool:
 def _wrapped_class(stock: Any) -> Any:
     """It keeps the name and module, by which transformers looks a model's class up."""
     members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members.update(forward=_forward(stock), _stock_model_class=stock, __reduce_ex__=_reduce)
+    forward = _skipping_padding(stock, _forward(stock))
+    members.update(forward=forward, _stock_model_class=stock, __reduce_ex__=_reduce)
     generate = inspect.unwrap(getattr(stock, "generate", object))
     if "_attn_implementation" in getattr(getattr(generate, "__code__", None), "co_names", ()):
         members["generate"] = _generate(stock)
@@ -99,6 +104,24 @@ def _forward(stock: Any) -> Callable[..., Any]:
 
     del forward.__wrapped__  # or accelerate would strip ours along with its own wrapper
     forward.__signature__ = signature  # type: ignore[attr-defined]
+    return forward
+
+
+def _skipping_padding(stock: Any, ordinary: Callable[..., Any]) -> Callable[..., Any]:
+    """It decides first, so that no recording of the ordinary pass depends on who calls."""
+    by_place = [*inspect.signature(stock.forward).parameters][1:]
+
+    @functools.wraps(ordinary)
+    def forward(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if SKIPS_PADDING in self.__dict__ and not torch.compiler.is_compiling():
+            from kernel_loader.integrations.transformers.padding.packing import without_padding
+
+            given = {**dict(zip(by_place, args, strict=False)), **keywords}
+            if (packed := without_padding(self, given)) is not None:
+                return stock.forward(packed, *args, **keywords)
+        return ordinary(self, *args, **keywords)
+
+    del forward.__wrapped__
     return forward
 
 

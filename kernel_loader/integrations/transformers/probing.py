@@ -34,6 +34,10 @@ def check_version() -> None:
         )
 
 
+def is_tested() -> bool:
+    return Version(transformers.__version__).release[:2] <= _NEWEST_TESTED
+
+
 def require(*names: str) -> None:
     """Raises `ImportError`, as an import would, unless each `"module:attribute.path"` exists."""
     for name in names:

@@ -14,6 +14,7 @@ from kernel_loader.integrations.transformers.layers.attention import attention_f
 from kernel_loader.integrations.transformers.layers.code import bare_forward, repeats_angles
 from kernel_loader.integrations.transformers.layers.conv1d import conv1d_replacement
 from kernel_loader.integrations.transformers.layers.rotary import tables_forward
+from kernel_loader.integrations.transformers.padding import switch as padding
 from kernel_loader.integrations.transformers.probing import steps_aside
 
 _NO_LOSS = "the next-token loss stays transformers' own"
@@ -27,6 +28,7 @@ class _Rules(Rules):
 
             switch_loss(model)
         parts.switch_attention(model)
+        padding.switch_classifiers(model)
         parts.switch_experts(model)
         generate.switch_sampling(model)
         if fused_loss:
@@ -37,6 +39,7 @@ class _Rules(Rules):
         for module in filter(_has_our_loss, model.modules()):
             del vars(module)["_loss_function"]
         generate.restore_sampling(model)
+        padding.restore_padding(model)
         parts.restore_experts(model)
         parts.restore_attention(model)
 
@@ -73,6 +76,7 @@ class _Rules(Rules):
         is_ours = any(map(_has_our_loss, model.modules()))
         if status := parts.loss_status(model) or "cross_entropy" * is_ours:
             yield "the loss", status
+        yield from padding.classifier_rows(model)
 
 
 def _has_our_loss(module: Module) -> bool:

@@ -1,0 +1,1 @@
+"""Encoders that skip their padding, where nothing can read those positions."""
