@@ -1,6 +1,5 @@
 """Which encoders give the same values without their padding, and what could tell the difference."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch.nn import Module, Parameter
@@ -64,7 +63,7 @@ def obstacle(model: Any) -> str | None:
         return "its config asks for every layer's output"
     if has_global_hooks():
         return "there is a global hook"
-    for name, layer in _after_embeddings(model, encoder.embeddings):
+    for name, layer in model.named_modules(memo={encoder.embeddings}):  # those stay padded
         if reason := _layer_obstacle(layer, family):
             return f"{name} {reason}"
     return None
@@ -76,10 +75,6 @@ def _suffix(model: Module) -> str | None:
         if kind.__module__ == f"transformers.models.{file}":
             return str(kind.__name__.removeprefix(prefix))
     return None
-
-
-def _after_embeddings(model: Module, embeddings: Module) -> Iterator[tuple[str, Module]]:
-    return model.named_modules(memo={embeddings})
 
 
 def _layer_obstacle(layer: Module, family: str) -> str | None:
