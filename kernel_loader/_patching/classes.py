@@ -23,12 +23,18 @@ from kernel_loader._patching.recording.formulas import may_be_norm
 from kernel_loader._patching.recording.programs import STOCK, run_recorded, usual_program
 from kernel_loader._patching.recording.record import code_class
 from kernel_loader._patching.replacements import is_parametrized, replacement_for
-from kernel_loader._patching.routing import ATTENTION, may_call_sdpa
+from kernel_loader._patching.routing import (
+    ATTENTION,
+    BOUND_FORWARDS,
+    HOLDS_SDPA,
+    holds_sdpa,
+    names_sdpa,
+    routed_forward,
+)
 from kernel_loader._sdpa.override import SdpaOverride
 from kernel_loader._stored import stored
 from kernel_loader.nn._blocks import BlockLayer
 
-BOUND_FORWARDS = ("forward", "_old_forward")  # where accelerate and `kernels` keep the method
 # What parametrizations and FSDP put in the subclasses that they make, besides properties.
 _WRAPPER_MEMBERS = {"__module__", "__doc__", "__deepcopy__", "__getstate__", "__slotnames__"}
 _OURS = (nn.Linear.forward, nn.LayerNorm.forward, nn.RMSNorm.forward)
@@ -42,7 +48,7 @@ def patch_layer(module: Module) -> None:
         return
     if replacement_for(stock) is not None:
         _mark(module)
-    elif may_call_sdpa(module, stock) or any(r.calls_sdpa(module) for r in rules_of_class(stock)):
+    elif names_sdpa(stock) or _holds_sdpa(module):
         route_attention(module, vars(module).get(ATTENTION))
     elif is_patched or (
         (program := usual_program(module)) and (program.fusions or may_be_norm(program.tape))
@@ -54,13 +60,15 @@ def route_attention(module: Module, attention: Kernel | None) -> None:
     """Patches the layer, with its calls of torch's SDPA on this kernel, or on the default."""
     if _mark(module):
         vars(module)[ATTENTION] = attention
+        if _holds_sdpa(module):
+            vars(module)[HOLDS_SDPA] = True
 
 
 def unpatch_layer(module: Module) -> None:
     if patched := getattr(type(module), "_patched_class", None):
         module.__class__ = _without_patch(type(module))
         _rebind(module, patched.forward, patched._stock_class.forward)
-    for name in (MARK, ATTENTION):
+    for name in (MARK, ATTENTION, HOLDS_SDPA):
         vars(module).pop(name, None)
 
 
@@ -83,7 +91,15 @@ def may_swap(module: Module) -> bool:
         return False
     if any(getattr(kind, n) is not getattr(Module, n) for n in ("__new__", "__reduce__")):
         return False
+    names = {*getattr(getattr(kind.forward, "__code__", None), "co_names", ())}
+    if "super" in names and names & {"type", "__class__"}:  # in a subclass it would never return
+        return False
     return not any(rules.keeps_class(module) for rules in rules_of_class(kind))
+
+
+def _holds_sdpa(module: Module) -> bool:
+    stock = code_class(module)
+    return holds_sdpa(module, stock) or any(r.calls_sdpa(module) for r in rules_of_class(stock))
 
 
 def _mark(module: Module) -> bool:
@@ -121,13 +137,14 @@ def _patched_class(stock: Any) -> Any:
 
 
 def _recorded(stock: Any) -> Replacement:
+    routed = routed_forward(stock)
+
     def forward(self: Any, /, *args: Any, **keywords: Any) -> Any:
         if (out := run_recorded(self, args, keywords)) is not STOCK:
             return out
         if self._kernel_loader_attention is False:
             return stock.forward(self, *args, **keywords)
-        with SdpaOverride(self._kernel_loader_attention):
-            return stock.forward(self, *args, **keywords)
+        return routed(self, *args, **keywords)
 
     return Replacement(forward, "", True)
 
@@ -175,7 +192,8 @@ def _reduce(layer: Any, protocol: int) -> Any:
     if stock is type(layer):  # a wrapper's subclass, which must not be lost
         return layer._stock_class.__reduce_ex__(layer, protocol)
     if MARK in vars(layer):
-        state = {name: value for name, value in layer.__getstate__().items() if name != MARK}
+        if isinstance(state := layer.__getstate__(), dict):
+            state = {name: value for name, value in state.items() if name != MARK}
         return new_patched_layer, (stock,), state
     return object.__new__, (stock,), layer.__getstate__()
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from kernel_loader import nn
 from kernel_loader._dispatch.text import columns
-from kernel_loader._patching.classes import BOUND_FORWARDS, may_swap
+from kernel_loader._patching.classes import may_swap
 from kernel_loader._patching.libraries import Rules, models_of, rules_of
 from kernel_loader._patching.products import MARK
 from kernel_loader._patching.quantizing.layers import NOT_QUANTIZED
@@ -18,7 +18,7 @@ from kernel_loader._patching.recording.programs import Program, activation_of, u
 from kernel_loader._patching.recording.record import code_class
 from kernel_loader._patching.recording.steps import Kind
 from kernel_loader._patching.replacements import replacement_for
-from kernel_loader._patching.routing import ATTENTION
+from kernel_loader._patching.routing import ATTENTION, BOUND_FORWARDS
 from kernel_loader.nn._blocks import BlockLayer
 from kernel_loader.nn._fit import is_plain
 from kernel_loader.nn._torch_serves import torch_serves
@@ -59,6 +59,8 @@ def _status(layer: Module, libraries: Sequence[Rules], decided: dict[int, str]) 
     if isinstance(layer, BlockLayer):
         return f"rows of blocks in {layer.format}"
     served = [status for rules in libraries if (status := rules.status(layer))]
+    if any("_and_mul" in status for status in served):
+        _note_activations(layer.children(), decided)
     own = _own_status(layer, decided)
     if own and not own.startswith("left alone"):
         served.insert(0, own)
@@ -90,7 +92,8 @@ def _own_status(layer: Module, decided: dict[int, str]) -> str | None:
     if replacement and replacement.why_not and (reason := replacement.why_not(layer)):
         decided.update({id(part): f"left alone: {reason}" for part in layer.modules()})
         return decided[id(layer)]
-    _note_fused_parts(layer, program, decided)
+    if "fused_linear" in ops or "_and_mul" in ops:
+        _note_activations(_fused_parts(layer, program) if program else layer.children(), decided)
     return _by_weights(layer, ops)
 
 
@@ -98,7 +101,8 @@ def _computes(program: Program) -> bool:
     """In steps of its own."""
     steps = (step for step in program.tape.steps if not step.owner)
     return bool(program.tape.doubt) or any(
-        step.kind is Kind.RESULT and step.name not in ("getitem", "unpacked") for step in steps
+        step.kind in (Kind.RESULT, Kind.OWN) and step.name not in ("getitem", "unpacked")
+        for step in steps
     )
 
 
@@ -147,12 +151,13 @@ def _by_weights(layer: Module, ops: str) -> str:
     )
 
 
-def _note_fused_parts(layer: Module, program: Program | None, decided: dict[int, str]) -> None:
-    """An activation layer may have no op of its own, and yet be computed by one."""
-    paths = {step.owner for f in (program.fusions if program else ()) for step in f.covered}
-    if "activation" in layer._modules and "linear1" in layer._modules and not program:
-        paths.add(("activation",))
-    for path in filter(None, paths):
-        part = functools.reduce(getattr, path, layer)
+def _note_activations(parts: Iterable[Module], decided: dict[int, str]) -> None:
+    """One may have no op of its own, and yet be computed by one."""
+    for part in parts:
         if activation_of(part) is not None:
             decided.setdefault(id(part), "the fused call of the layer that holds it")
+
+
+def _fused_parts(layer: Module, program: Program) -> list[Module]:
+    paths = {step.owner for fusion in program.fusions for step in fusion.covered}
+    return [functools.reduce(getattr, path, layer) for path in paths if path]

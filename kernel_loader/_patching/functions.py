@@ -1,13 +1,22 @@
 """torch's functions, with their arguments, run as the layers of `kernel_loader.nn` run them."""
 
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from kernel_loader import nn
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
+
+
+class _Layer(NamedTuple):
+    weight: Any
+    bias: Any = None
+    normalized_shape: Any = None
+    eps: Any = None
+
+
+_layer: Any = _Layer  # it has all that their `forward` reads
 
 
 def linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
@@ -32,6 +41,3 @@ def layer_norm(
 def rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
     layer = _layer(normalized_shape=normalized_shape, weight=weight, eps=eps)
     return nn.RMSNorm.forward(layer, input)
-
-
-_layer: Any = SimpleNamespace

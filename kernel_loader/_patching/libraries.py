@@ -93,7 +93,7 @@ def rules_of_class(kind: type) -> list[Rules]:
 
 
 def imported_rules() -> list[Rules]:
-    return _rules(name for name in LIBRARIES if name in sys.modules)
+    return _rules(name for name in LIBRARIES if sys.modules.get(name))
 
 
 def _libraries(kinds: Iterable[type]) -> list[str]:

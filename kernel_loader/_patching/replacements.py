@@ -25,7 +25,7 @@ _TORCHS: dict[Forward, Replacement] = {
     torch.nn.RMSNorm.forward: Replacement(nn.RMSNorm.forward, "rms_norm"),
     multihead.STOCK: Replacement(multihead.forward, "linear, flash_attention", True),
     transformer.STOCK_ENCODER: Replacement(
-        transformer.encoder, "its layers, without padding", True
+        transformer.encoder, "its layers, on the real tokens alone", True
     ),
     transformer.STOCK_ENCODER_LAYER: Replacement(
         transformer.encoder_layer, _LAYER_OPS, True, transformer.why_torch_serves

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import TransformerDecoderLayer, TransformerEncoder, TransformerEncoderLayer
 
-from kernel_loader._dispatch.ops import kernel
 from kernel_loader._patching import multihead
 from kernel_loader._patching.norms import torch_norm
 from kernel_loader._patching.products import (
@@ -30,7 +29,7 @@ from kernel_loader._patching.products import (
     stock_class,
 )
 from kernel_loader._patching.recording.programs import activation_of
-from kernel_loader._patching.routing import ATTENTION, attend_for
+from kernel_loader._patching.routing import kernel_of
 from kernel_loader.extensions.core.modes import can_read
 from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 from kernel_loader.nn._fit import NARROW_DTYPES, is_plain
@@ -76,8 +75,8 @@ def encoder_layer(
         with torch.no_grad():  # or torch's fast path would run
             return encoder_layer(self, src, *given)
     is_ready = is_plain_inference(src) and _is_usual_encoder_layer(self)
-    attend = _attention(self.self_attn, src, src, *given) if is_ready else None
-    if attend is None or not all(map(_only_hides, given[:2])):
+    attend = _attention(self._modules["self_attn"], src, src, *given) if is_ready else None
+    if attend is None or not (_only_hides(src_mask) and _only_hides(src_key_padding_mask)):
         return STOCK_ENCODER_LAYER(self, src, *given)
     return _encoded(self, src, attend)
 
@@ -120,8 +119,9 @@ def why_torch_serves(layer: Any) -> str | None:
 
 
 def _encoded(layer: Any, x: Tensor, attend: Attend) -> Tensor:
-    x = _attended(layer, layer.self_attn, layer.norm1, x, None, attend)
-    return _fed_forward(layer, layer.norm2, x)
+    parts = layer._modules
+    x = _attended(layer, parts["self_attn"], parts["norm1"], x, None, attend)
+    return _fed_forward(layer, parts["norm2"], x)
 
 
 def _attended(
@@ -130,30 +130,31 @@ def _attended(
     before = torch_norm(norm, x) if layer.norm_first and memory is None else None
     joint = None
     if before and attention._qkv_same_embed_dim:
-        joint = product(x, attention.in_proj_weight, attention.in_proj_bias, norm=before)
+        joint = product(x, *multihead.input_projection(attention), norm=before)
     if joint is None:
         query = norm(x) if layer.norm_first else x
         key = query if memory is None else memory
         q, k, v = multihead.projections(attention, query, key, key, True)
     else:
-        q, k, v = joint.chunk(3, -1)
-    out, last = attend(attention, q, k, v), attention.out_proj
-    total = product(out, last.weight, last.bias, residual=x)
+        q, k, v = multihead.by_heads(attention, joint)
+    out, last = attend(attention, q, k, v), multihead.output_projection(attention)
+    total = product(out, *last, residual=x)
     if total is None:
-        total = x + multihead.applied(out, last.weight, last.bias, False)
+        total = x + multihead.applied(out, *last, False)
     return total if layer.norm_first else norm(total)
 
 
 def _fed_forward(layer: Any, norm: Any, x: Tensor) -> Tensor:
-    first, code = layer.linear1, _activation_code(layer)
+    first, second = layer._modules["linear1"], layer._modules["linear2"]
+    code = _activation_code(layer)
     before = torch_norm(norm, x) if layer.norm_first and code else None
     fused = project(x, (first,), code, norm=before) if before else None
     if fused is None:
         hidden = norm(x) if layer.norm_first else x
         fused = project(hidden, (first,), code) if code else None
     hidden = layer.activation(called(first, hidden)) if fused is None else fused[0]
-    fused = project(hidden, (layer.linear2,), residual=x)
-    total = x + layer.linear2(hidden) if fused is None else fused[0]
+    fused = project(hidden, (second,), residual=x)
+    total = x + second(hidden) if fused is None else fused[0]
     return total if layer.norm_first else norm(total)
 
 
@@ -165,12 +166,11 @@ def _attention(
         return None
     if hint and not torch.equal(mask != 0, torch.ones_like(mask, dtype=torch.bool).triu_(1)):
         return None
-    is_causal = hint and padding is None
+    is_causal = hint and padding is None and mask.shape[-1] == mask.shape[-2]
 
-    def attend(layer: Any, *operands: Tensor) -> Tensor:
-        q, k, v = (multihead.by_heads(layer, each) for each in operands)
+    def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         merged = None if is_causal else multihead.merged_mask(mask, padding, q)
-        out = attend_for(layer, q, k, v, merged, 0.0, is_causal)
+        out = multihead.attended(layer, q, k, v, merged, is_causal)
         return multihead.by_tokens(layer, out, x.dim())
 
     return attend
@@ -204,10 +204,8 @@ def _without_padding(stack: Any, x: Tensor, padding: Tensor) -> Tensor | None:
         return None
     lengths = SeqLenInfo.from_lengths(real.sum(1))
 
-    def attend(layer: Any, *operands: Tensor) -> Tensor:
-        q, k, v = (each.unflatten(-1, (layer.num_heads, -1)) for each in operands)
-        attention = vars(layer).get(ATTENTION) or kernel("flash_attention")
-        out: Tensor = attention(q, k, v, lengths, lengths)
+    def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out: Tensor = kernel_of(layer)(q[0], k[0], v[0], lengths, lengths)
         return out.flatten(-2)
 
     tokens = x[real]

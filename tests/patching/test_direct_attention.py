@@ -44,6 +44,13 @@ class ByHelper(Direct):
         return helper(x.sin() * self.scale)
 
 
+class Inline(Direct):
+    def forward(self, x, shift=0.5):
+        self.modes = torch.overrides.has_torch_function((x,))
+        x = F.softplus(torch.sin(x + shift)) * self.scale
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
 class Holds(nn.Module):
     def __init__(self):
         super().__init__()
@@ -53,7 +60,7 @@ class Holds(nn.Module):
         return self.function(x.sin(), x, x)
 
 
-@pytest.mark.parametrize("kind", [Direct, ByHelper, Holds])
+@pytest.mark.parametrize("kind", [Direct, ByHelper, Inline, Holds])
 def test_its_attention_is_ours_until_unpatch(kind):
     stock = randomized(kind())
     ours = patch(copy.deepcopy(stock))
@@ -65,6 +72,12 @@ def test_its_attention_is_ours_until_unpatch(kind):
     with counted() as calls:
         unpatch(ours)(X)
     assert not calls and type(ours) is kind and vars(ours).keys() == vars(stock).keys()
+
+
+def test_a_call_in_forward_itself_needs_no_mode_and_may_be_replaced(monkeypatch):
+    layer = patch(Inline())
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, *_, **__: q * 0)
+    assert not layer(X).any() and not layer.modes
 
 
 def test_other_threads_and_later_calls_keep_torchs():
@@ -121,7 +134,7 @@ def test_a_wrapper_from_before_the_patch_is_served_and_may_go():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("make", "x"), [(Direct, X), (Block, X.view(1, 5, 32))])
+@pytest.mark.parametrize(("make", "x"), [(Direct, X), (Inline, X), (Block, X.view(1, 5, 32))])
 def test_it_compiles_whole(make, x):
     stock, graphs = randomized(make()), []
     ours = patch(copy.deepcopy(stock))

@@ -306,6 +306,7 @@ STEPS = [
     lambda layers, a, b: F.silu(a),
     lambda layers, a, b: F.gelu(a) * b,
     lambda layers, a, b: a.contiguous(),
+    lambda layers, a, b: a.clone(),
 ]
 
 

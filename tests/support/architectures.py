@@ -6,6 +6,7 @@ import inspect
 
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
 VOCABULARY, LENGTH, WINDOW = 96, 14, 5
@@ -207,6 +208,13 @@ def flattened(model):
     return out
 
 
+@torch.no_grad()
+def attention_weights(model):
+    out = model(**_inputs(model, "right"), output_attentions=True)
+    weights = tree_leaves([out[name] for name in out if "attentions" in name])
+    return torch.cat([x.flatten() for x in weights if isinstance(x, torch.Tensor)])
+
+
 RUNS = {
     "forward": forward,
     "padded": padded,
@@ -215,6 +223,7 @@ RUNS = {
     "dynamic cache": _generation("left"),
     "static cache": _generation(None, cache_implementation="static"),
     "flattened": flattened,
+    "attention weights": attention_weights,
 }
 
 

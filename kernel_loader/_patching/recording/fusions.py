@@ -17,6 +17,7 @@ from kernel_loader._patching.routing import attend_for
 from kernel_loader._sdpa.function import TORCH_SDPA
 
 _MOST_JOINT = 3
+_SYNONYMS = {"multiply": "mul"}
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.linear: functions.linear,
     F.layer_norm: functions.layer_norm,
@@ -53,7 +54,7 @@ Tiers = Sequence[Sequence[Finder]]
 
 
 class Graph:
-    """A tape as a flow of values, in which `contiguous` counts for nothing."""
+    """A tape as a flow of values, in which `contiguous` and `clone` count for nothing."""
 
     def __init__(self, tape: Tape, norm: RecordedNorm | None) -> None:
         self.tape, self.norm = tape, norm
@@ -77,6 +78,10 @@ class Graph:
         inner = {step for step in covered if step not in outputs and not _is_layout(step)}
         if not all(covered.issuperset(self.users[step]) for step in inner):
             return None
+        for step in covered:  # the call reads the original of a copy
+            copies = [each for each in step.ancestry() if _is_copy_for(each, step)]
+            if not self.is_undisturbed((*copies, step)):
+                return None
         covered |= {step for step in self.steps if _is_layout(step) and source(step) in inner}
         return Fusion(op, function, args, {}, covered, outputs, outputs[0])
 
@@ -104,12 +109,21 @@ def source(step: Step) -> Step:
 
 
 def _is_layout(step: Step) -> bool:
-    return step.name == "contiguous" and len(step.args) == 1 and not step.keywords
+    return step.name in ("contiguous", "clone") and len(step.args) == 1 and not step.keywords
+
+
+def _is_copy_for(copy: Step, user: Step) -> bool:
+    return _is_layout(copy) and source(copy) in map(source, user.operands)
 
 
 def _pairs(step: Step, name: str) -> list[tuple[Step, Step]]:
     """The two operands of a plain sum or product, in both orders."""
-    if step.name != name or step.keywords or len(step.args) != 2 or len(step.operands) != 2:
+    if (
+        _SYNONYMS.get(step.name, step.name) != name
+        or step.keywords
+        or len(step.args) != 2
+        or len(step.operands) != 2
+    ):
         return []
     first, second = map(source, step.operands)
     return [(first, second), (second, first)] if first is not second else []

@@ -57,6 +57,8 @@ class _Recorder:
         facts.require(f"tuple(keywords) == {names}" if keywords else "not keywords")
         args = tuple(self._argument(f"args[{place}]", each) for place, each in enumerate(args))
         keywords = {n: self._argument(f"keywords[{n!r}]", each) for n, each in keywords.items()}
+        if not any(step.kind is Kind.INPUT for step in self.tape.steps):
+            raise Doubt("is given no tensor")  # as by torch.fx, which must see each layer
         forward = self._forward(stock)
         for rules in self._rules:
             if (bare := rules.unwrapped(stock)) and bare[1].isdisjoint(keywords):

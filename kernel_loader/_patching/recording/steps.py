@@ -9,6 +9,7 @@ import torch
 
 # The steps that may be recorded, by name. None of them has an effect but its result.
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "pow", "square", "sigmoid", "silu"})
+ARITHMETIC |= {"multiply", "divide", "subtract", "true_divide", "reciprocal"}
 ELEMENTWISE = ARITHMETIC | {"tanh", "erf", "exp", "gelu"}
 CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16"})
 REDUCTIONS = frozenset({"mean", "sum", "var", "std", "norm", "linalg_vector_norm"})
@@ -16,7 +17,7 @@ WHOLE_NORMS = frozenset({"layer_norm", "rms_norm"})
 RESHAPES = frozenset({"contiguous", "clone", "view", "view_as", "reshape", "reshape_as"})
 RESHAPES |= {"flatten", "unflatten", "unsqueeze", "expand_as"}
 # These have no thresholds, so two formulas of them that agree on a sample agree everywhere.
-SMOOTH = ARITHMETIC | CASTS | REDUCTIONS | WHOLE_NORMS | RESHAPES | {"sqrt", "rsqrt", "reciprocal"}
+SMOOTH = ARITHMETIC | CASTS | REDUCTIONS | WHOLE_NORMS | RESHAPES | {"sqrt", "rsqrt"}
 SDPA = "scaled_dot_product_attention"
 VOCABULARY = SMOOTH | ELEMENTWISE | {"relu", "dropout", "linear", "matmul", SDPA, "cat", "stack"}
 VOCABULARY |= {"t", "transpose", "permute", "split", "chunk", "unbind", "expand"}

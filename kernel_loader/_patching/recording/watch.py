@@ -3,7 +3,6 @@
 import dis
 import functools
 import inspect
-import itertools
 import logging
 import sys
 from collections.abc import Callable, Collection
@@ -14,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from kernel_loader._patching.recording.steps import SDPA, VOCABULARY, Doubt, Facts, is_constant
+from kernel_loader._patching.scope import ATTRIBUTE_READS, global_chains
 
 _EFFECTS = {
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "sets a global"),
@@ -22,7 +22,6 @@ _EFFECTS = {
     **dict.fromkeys(("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"), "has a try or with block"),
     **dict.fromkeys(("MATCH_CLASS", "MATCH_SEQUENCE", "MATCH_MAPPING"), "tests a type"),
 }
-_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _HARMLESS = {len, iter, getattr, hasattr, min, max, abs, round, sum, any, all, callable}
 _TORCH_PLUMBING = ("_has_torch_function", "_get_tracing_state")
 _DICTIONARY_READS = ("get", "items", "keys", "values")
@@ -185,14 +184,13 @@ def _reads(code: CodeType) -> _Reads:
     stored = {n for s in steps if s.opname.startswith("STORE") for n in _names(s)}
     if stored.intersection(code.co_freevars):
         effects.append("sets a variable of its closure")
-    chains, none_tests = [], set[str | None]()
+    chains, none_tests = [*global_chains(steps)], set[str | None]()
     for place, step in enumerate(steps):
-        if step.opname == "LOAD_GLOBAL":
-            reads = itertools.takewhile(lambda s: s.opname in _ATTRIBUTE_READS, steps[place + 1 :])
-            chains.append((step.argval, *(read.argval for read in reads)))
+        if step.opname == "IMPORT_NAME" and not step.argval.startswith(("torch", "math")):
+            effects.append(f"imports {step.argval}")
         is_test = step.opname == "IS_OP"
         if is_test and steps[place - 1].opname != "LOAD_CONST":
-            if steps[place - 1].opname not in (*_ATTRIBUTE_READS, "LOAD_GLOBAL"):
+            if steps[place - 1].opname not in (*ATTRIBUTE_READS, "LOAD_GLOBAL"):
                 effects.append("compares identities")  # one tensor may have two stand-ins
         elif is_test or step.opname.endswith("_NONE"):
             tested = steps[place - 1 - is_test]

@@ -8,7 +8,6 @@ import dis
 import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from kernel_loader._patching.products import called, is_plain_inference, project
+from kernel_loader._patching.scope import with_globals
 from kernel_loader.integrations.transformers.configs import NAME
 from kernel_loader.integrations.transformers.layers.code import (
     bare_forward,
@@ -35,16 +35,15 @@ def attention_forward(stock: Any) -> tuple[Forward, str] | None:
     function, old_keywords = bare_forward(stock)
     if function is None or "ALL_ATTENTION_FUNCTIONS" not in (words := function.__code__.co_names):
         return None
-    scope = _Scope(function.__globals__)
-    if ROTARY in words and turns_halves(scope.module.get(ROTARY)):
-        scope[ROTARY] = functools.partial(rotary, scope.module, scope.module[ROTARY])
+    module, scope = function.__globals__, {}
+    if ROTARY in words and turns_halves(module.get(ROTARY)):
+        scope[ROTARY] = functools.partial(rotary, module, module[ROTARY])
     inputs = next((names for names in _INPUT_PROJECTIONS if _are_joint(names, function)), ())
     inputs = inputs if _leaves_self_alone(stock, function) else ()
     if not inputs and ROTARY not in scope:
         return None
     outputs = [name for name in _OUTPUT_PROJECTIONS if name in words]
-    code = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
-    code.__kwdefaults__, first = function.__kwdefaults__, function.__code__.co_varnames[1]
+    code, first = with_globals(function, scope), function.__code__.co_varnames[1]
 
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         if is_compiling() or not old_keywords.isdisjoint(keywords) or _is_kernelized(self):
@@ -65,17 +64,6 @@ def _is_kernelized(layer: Module) -> bool:
         if own is not None and getattr(own, "__func__", None) is not type(function).forward:
             return True
     return False
-
-
-class _Scope(dict[str, Any]):
-    """A module's globals as they stand at each use, but for those that are set here."""
-
-    def __init__(self, module: dict[str, Any]) -> None:
-        super().__init__({name: module[name] for name in ("__builtins__", "__name__")})
-        self.module = module
-
-    def __missing__(self, name: str) -> Any:
-        return self.module[name]
 
 
 def _are_joint(names: tuple[str, ...], function: Any) -> bool:
