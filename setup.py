@@ -9,6 +9,7 @@ sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
 
 from kernel_loader.extensions import all_extensions
 from kernel_loader.extensions.shared.probes import Probes
+from kernel_loader.extensions.shared.runner import Runner
 from kernel_loader.packaging import setup_options
 
 FOLDERS = {
@@ -28,5 +29,5 @@ setup(
     package_dir=FOLDERS,
     package_data={"": ["py.typed", "*.h", "*.cpp", "*.cu", "*.cuh", "*.json"]},
     include_package_data=False,
-    **setup_options([*all_extensions(), Probes]),
+    **setup_options([*all_extensions(), Probes, Runner]),
 )

@@ -18,6 +18,7 @@ _HOMES = {
     "_restore": "_dispatch.loader",
     "NoKernelError": "extensions.core.refusal",
     "Refusal": "extensions.core.refusal",
+    "Replay": "_replay.replay",
     "SeqLenInfo": "extensions.ops.attention.seq_len_info",
     "new_patched_layer": "_patching.classes",
     "_new_layer": "_patching.classes:new_patched_layer",

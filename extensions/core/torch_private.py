@@ -39,6 +39,12 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_only_view(tensor: Tensor) -> bool:
+    """Whether no other tensor lies in its memory."""
+    storage = tensor.untyped_storage()
+    return bool(_core._storage_Use_Count(storage._cdata) == 2)  # the tensor's, and Python's
+
+
 def has_known_handles() -> bool:
     """Whether `HANDLE` is what a handle of torch's C interface points at, as kernels assume."""
     tensor = torch.empty(0, device="cpu")
@@ -58,6 +64,7 @@ def has_known_handles() -> bool:
 tree_leaves = _pytree.tree_leaves
 tree_leaves_with_path = _pytree.tree_leaves_with_path
 tree_map_only = _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 path_text = _pytree.keystr
 
 # Modes, tracers and transforms.
@@ -78,6 +85,28 @@ without_transforms = pyfunctorch.temporarily_clear_interpreter_stack
 _MODE_KEYS = torch._C._TorchDispatchModeKey
 # For generated code, with the module `forward_ad` filled in: the opposite of `in_forward_ad()`.
 NO_FORWARD_AD = "{}._current_level < 0"
+
+
+class UncompiledDispatchMode(TorchDispatchMode):
+    """For a mode that never runs under torch.compile, and so need not import it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
+
+
+def is_composite(overload: Any) -> bool:
+    """Whether it is made of other operators, which is what a mode sees outside inference mode."""
+    name = overload.name()
+    return bool(has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU"))
+
+
+def call_composite(overload: Any, args: Any, kwargs: Any) -> Any:
+    """Its own kernel, where `decompose` may take another that is written for the compiler."""
+    return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def in_forward_ad() -> bool:

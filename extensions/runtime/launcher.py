@@ -149,7 +149,7 @@ class Launcher:
         name, names, count = self._extension.name, launch.names, len(launch.outputs)
         tensor_places = [i for i, p in enumerate(launch.inputs) if p.kind is Tensor]
         list_places = [i for i, p in enumerate(launch.inputs) if p.kind is list]
-        operator, transformable = operators
+        operator, transformable, _ = operators
         direct, is_forward = self._direct[launch.name], launch.name == "forward"
 
         def run(*args: Any, **named: Any) -> Any:

@@ -4,13 +4,15 @@ Python passes only a handle for each tensor. The library reads its address, size
 through torch's stable C functions, so it needs no torch headers and suits every torch.
 """
 
+import contextlib
 import ctypes
 import functools
 import keyword
 import os
 import re
 import struct
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,11 +45,12 @@ _FIELD_TYPES = {
     "Stream": ("s", "P", 8),
 }
 _RUNTIME_BYTES = 24
-_DTYPES = ("float32", "bfloat16", "float16", "bool", "int32", "int64", "float64", "int8", "uint8")
+DTYPES = ("float32", "bfloat16", "float16", "bool", "int32", "int64", "float64", "int8", "uint8")
 _ACCESSORS = ("dim", "sizes", "strides", "dtype", "data_ptr")
 _REARRANGE = b"rearrange"
 
 _forked = False
+_listeners: dict[int, Function] = {}  # by thread
 
 
 def _note_fork() -> None:
@@ -67,7 +70,7 @@ def _threads() -> int:
 def thread_pool() -> tuple[int, int]:
     """The addresses of torch's two ways into its thread pool; 0 for one that this build lacks."""
     entries = openmp_function("GOMP_parallel"), getattr(c_library(), "torch_parallel_for", None)
-    openmp, portable = (_address(entry) if entry else 0 for entry in entries)
+    openmp, portable = (address_of(entry) if entry else 0 for entry in entries)
     return openmp, portable
 
 
@@ -79,15 +82,25 @@ def _host() -> ctypes.Array[ctypes.c_char]:
             reason = f"torch {torch.__version__} has tensors that our kernels cannot read"
             raise RefusalError(Refusal(reason, "upgrade kernel-loader", broken=True))
     library = c_library()
-    accessors = [_address(library[f"aoti_torch_get_{name}"]) for name in _ACCESSORS]
+    accessors = [address_of(library[f"aoti_torch_get_{name}"]) for name in _ACCESSORS]
     codes = bytearray(64)
-    for code, dtype in enumerate(_DTYPES, 1):
+    for code, dtype in enumerate(DTYPES, 1):
         codes[library[f"aoti_torch_dtype_{dtype}"]()] = code
     return ctypes.create_string_buffer(struct.pack("7P64s", *thread_pool(), *accessors, codes))
 
 
-def _address(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@contextlib.contextmanager
+def listening(listener: Function) -> Iterator[None]:
+    """It gets each kernel that this thread runs to its end, with the values of its fields."""
+    try:
+        _listeners[thread := threading.get_ident()] = listener
+        yield
+    finally:
+        _listeners.pop(thread, None)
 
 
 class NativeLibrary:
@@ -172,6 +185,11 @@ def _as_function(
         ]
     arguments = ", ".join(f"{field!r}: {field}" for field in given)
     body.append(f"if _error: _recover(_error, {{{arguments}}})")
+    body.append(f"elif _listeners: _tell({', '.join(fields)})")
+
+    def tell(*values: Any) -> None:
+        if listener := _listeners.get(threading.get_ident()):
+            listener(function, values)
 
     def recover(error: bytes, arguments: dict[str, Any]) -> None:
         if error != _REARRANGE:
@@ -188,10 +206,13 @@ def _as_function(
         _letters=ctypes.addressof(letters),
         _threads=_threads,
         _recover=recover,
+        _listeners=_listeners,
+        _tell=tell,
         _cuda=torch.cuda,
         _first_given=_first_given,
     )
     function.fields, function.letters = fields, letters  # the second keeps its memory alive
+    function.entry, function.formats = entry, formats
     return function  # type: ignore[no-any-return]
 
 

@@ -43,6 +43,7 @@ _locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held loc
 class Operator(NamedTuple):
     plain: Function
     transformable: Function | None  # torch.func needs an autograd.Function, not a formula
+    run: Function  # past the dispatcher
 
 
 class Operators:
@@ -90,7 +91,7 @@ class Operators:
         operator = getattr(torch.ops.kernel_loader, name).default
         torch.library.register_fake(operator, fake, lib=_LIBRARY)
         if launch.writes:
-            return Operator(operator, None)
+            return Operator(operator, None, run)
         torch.library.register_autograd(operator, backward, setup_context=save, lib=_LIBRARY)
 
         def save_for_transforms(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -104,7 +105,7 @@ class Operators:
             "backward": staticmethod(backward),
         }
         function: Any = type(name, (torch.autograd.Function,), members)
-        return Operator(operator, function.apply)
+        return Operator(operator, function.apply, run)
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.backend = inputs[-1]
@@ -131,6 +132,16 @@ def operators_of(recipe: Recipe) -> Operators:
         if recipe not in _defined:
             _defined[recipe] = Operators(recipe)
         return _defined[recipe]
+
+
+def native_launch(operator: Any, backend: str) -> Function | None:
+    """What the operator runs, if that only arranges tensors and calls native kernels on them."""
+    operators = next((each for each in _defined.values() if each.forward.plain is operator), None)
+    if operators is None or backend not in operators.launchers:
+        return None
+    launches = operators.launchers[backend].launches
+    is_native = hasattr(launches.forward, "fields") or hasattr(launches, "_only_arranges")
+    return operators.forward.run if is_native else None
 
 
 def _schema_type(parameter: Parameter, alias: str) -> str:

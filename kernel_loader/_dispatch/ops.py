@@ -1,6 +1,6 @@
 """The default loader's kernels, by op name: how drop-ins, modules and optimizers reach them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -18,6 +18,7 @@ class _Loaded:
 
 _kernels: dict[str, Kernel] = {}
 _plans = Plans()
+_forgotten = [object()]
 _registered: dict[str, object] = {}  # the registry's extensions, as the loaded kernels saw them
 
 
@@ -59,7 +60,7 @@ def call_kernel(op: str, *args: Any) -> Any:
 
     Then it returns None. This is for an op that joins steps which its caller can take one by one.
     """
-    loaded, key = kernel(op), (op, args[0].numel())
+    loaded, key = kernel(op), (op, args[0].numel(), len(args))
     for plan in _plans.get(key, ()):
         result = plan(*args)
         if result is not MISS:
@@ -73,10 +74,16 @@ def call_kernel(op: str, *args: Any) -> Any:
     return None if declines else prepared.launch()
 
 
+def state() -> tuple[Collection[object], ...]:
+    """What these hold changes whenever a call may get another backend."""
+    return _forgotten, REGISTRY._registered.values()
+
+
 def forget() -> None:
     """Make the next use of each op see the environment and the registered extensions anew."""
     _kernels.clear()
     _plans.clear()
+    _forgotten[0] = object()
     for op, loaded in list(vars(_Loaded).items()):
         if isinstance(loaded, Kernel):
             delattr(_Loaded, op)

@@ -31,6 +31,7 @@ from kernel_loader._patching.routing import (
     names_sdpa,
     routed_forward,
 )
+from kernel_loader._replay.snapshot import REPLAY
 from kernel_loader._sdpa.override import SdpaOverride
 from kernel_loader._stored import stored
 from kernel_loader.nn._blocks import BlockLayer
@@ -62,6 +63,10 @@ def route_attention(module: Module, attention: Kernel | None) -> None:
         vars(module)[ATTENTION] = attention
         if _holds_sdpa(module):
             vars(module)[HOLDS_SDPA] = True
+
+
+def patch_for_replay(module: Module) -> bool:
+    return (hasattr(type(module), "_patched_class") or may_swap(module)) and _mark(module)
 
 
 def unpatch_layer(module: Module) -> None:
@@ -119,6 +124,7 @@ def _patched_class(stock: Any) -> Any:
     ours = replacement_for(stock)
     members = {
         "forward": _switching(stock, ours or _recorded(stock)),
+        REPLAY: None,
         "_stock_class": stock,
         "_is_recorded": ours is None,
         ATTENTION: False,
@@ -169,7 +175,9 @@ def _switching(stock: Any, replacement: Replacement) -> Forward:
     def forward(self: Any, /, *args: Any, **keywords: Any) -> Any:  # bound, it pickles by this name
         if getattr(self, mark, False) and stock.forward is recognised:
             if takes_any:
-                return ours(self, *args, **keywords)
+                if self._kernel_loader_replay is None:
+                    return ours(self, *args, **keywords)
+                return self._kernel_loader_replay.call(self, ours, args, keywords)
             if len(args) == 1 and not keywords:
                 return ours(self, args[0])
             if not args and len(keywords) == 1 and name in keywords:

@@ -18,6 +18,7 @@ from kernel_loader._patching.recording.programs import Program, activation_of, u
 from kernel_loader._patching.recording.record import code_class
 from kernel_loader._patching.recording.steps import Kind
 from kernel_loader._patching.replacements import replacement_for
+from kernel_loader._patching.replaying import replay_rows
 from kernel_loader._patching.routing import ATTENTION, BOUND_FORWARDS
 from kernel_loader.nn._blocks import BlockLayer
 from kernel_loader.nn._fit import is_plain
@@ -48,6 +49,7 @@ def describe(model: Any) -> str:
             if status := _status(layer, libraries, decided):
                 found[type(layer).__name__, status] += 1
         found.update(row for rules in libraries for row in rules.other_rows(root))
+        found.update(replay_rows(root))
     rows = [[name, str(count), status] for (name, status), count in found.items()]
     return Description("\n".join(columns([["layer", "count", "runs on"], *rows], left=3)))
 

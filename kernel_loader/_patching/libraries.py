@@ -41,6 +41,10 @@ class Rules:
         """Whether the library goes by this module's very class, so that it must not change."""
         return False
 
+    def reaches_replay(self, model: Module) -> bool:
+        """Makes this module's calls go to its `Replay`, if it is a whole model of the library."""
+        return False
+
     def replacement(self, stock: type[Module]) -> Replacement | None:
         """For a class that no recording would cover."""
         return None

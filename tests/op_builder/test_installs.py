@@ -124,11 +124,11 @@ def test_one_wheel_holds_every_instruction_set_for_any_python(wheel):
 
     built = {tuple(path.split("/")[2].split("-")[:2]) for path in libraries}
     usual = set(architecture_isas())
-    wanted = dict.fromkeys({*NATIVE, "probes_cpu"} - {"fused_linear_cpu"}, usual)
     byte_dots = {WITH_BYTE_DOTS[isa] for isa in usual & WITH_BYTE_DOTS.keys()}
-    for cls in all_extensions():
-        if getattr(cls, "_multiplies", None) == "bytes":
-            wanted[cls.name] = usual - {"avx512_bf16"} | byte_dots
+    wanted = dict.fromkeys({"probes_cpu", "runner_cpu"}, usual)
+    for cls in (cls for cls in all_extensions() if cls.name in NATIVE):
+        isas = usual - {"avx512_bf16"} | byte_dots if cls._multiplies == "bytes" else usual
+        wanted[cls._library or cls.name] = isas
     assert built == {(name, isa) for name, isas in wanted.items() for isa in isas}
     assert {path.split("/")[0] for path in paths if ".dist-info/" not in path} == {"kernel_loader"}
 

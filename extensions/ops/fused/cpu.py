@@ -9,6 +9,8 @@ from kernel_loader.extensions.runtime.native import NativeLibrary
 
 
 class Products:
+    _only_arranges = True
+
     def __init__(self, floats: NativeLibrary, blocks: NativeLibrary) -> None:
         self._floats, self._blocks = floats.fused, blocks.fused
 

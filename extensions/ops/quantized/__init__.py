@@ -1,4 +1,4 @@
-"""A linear layer whose weight is in one of GGUF's block formats."""
+"""A linear layer, and an embedding, whose weight is in one of GGUF's block formats."""
 
 from kernel_loader.extensions.core.op import Op, family
 from kernel_loader.extensions.shared.products.libraries import BlockProducts
@@ -9,7 +9,19 @@ class QuantizedLinearCpu(BlockProducts):
     _wrapper = "QuantizedProduct"
 
 
+class QuantizedEmbeddingCpu(BlockProducts):
+    name = "quantized_embedding_cpu"
+    dtypes = ("int64", "int32")
+    features = ()
+    _wrapper = "QuantizedRows"
+
+
 QUANTIZED_LINEAR = Op(
     "quantized_linear", [QuantizedLinearCpu], **family(__name__, autocast="lower", dtype_of="x")
 )
-OPS = (QUANTIZED_LINEAR,)
+QUANTIZED_EMBEDDING = Op(
+    "quantized_embedding",
+    [QuantizedEmbeddingCpu],
+    **family(__name__, contract=f"{__name__}.embedding", dtype_of="ids"),
+)
+OPS = (QUANTIZED_LINEAR, QUANTIZED_EMBEDDING)

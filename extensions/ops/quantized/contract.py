@@ -13,7 +13,7 @@ from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacke
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 
 
-def _quantized(name: str, value: Any) -> QuantizedWeight:
+def quantized(name: str, value: Any) -> QuantizedWeight:
     if not isinstance(value, QuantizedWeight):
         raise TypeError(f"{name} must be a QuantizedWeight, not {type(value).__name__}")
     return value._bare()
@@ -21,7 +21,7 @@ def _quantized(name: str, value: Any) -> QuantizedWeight:
 
 @QUANTIZED_LINEAR.reference
 def quantized_linear(
-    x: Tensor, weight: Annotated[QuantizedWeight, _quantized], bias: Tensor | None = None
+    x: Tensor, weight: Annotated[QuantizedWeight, quantized], bias: Tensor | None = None
 ) -> Tensor:
     return unpacked_product(x, weight, bias)
 

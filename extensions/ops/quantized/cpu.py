@@ -1,4 +1,4 @@
-"""The launches of `quantized_linear`. Backward unpacks a slab of the weight at a time."""
+"""The launches on quantized weights. Backward unpacks a slab of the weight at a time."""
 
 import math
 from typing import get_args
@@ -7,10 +7,24 @@ import torch
 from torch import Tensor
 
 from kernel_loader.extensions.core.autocast import without_autocast
+from kernel_loader.extensions.core.indices import OutOfRange
 from kernel_loader.extensions.runtime.native import NativeLibrary
 from kernel_loader.extensions.shared.blocks.formats import PANEL_ROWS, Name
 from kernel_loader.extensions.shared.blocks.weight import slabs
 from kernel_loader.extensions.shared.products.onednn import onednn_product, onednn_wins
+
+
+class QuantizedRows:
+    _only_arranges = True
+
+    def __init__(self, library: NativeLibrary) -> None:
+        self._look_up = library.look_up
+
+    def forward(self, ids: Tensor, packed: Tensor, format: Name, count: int, out: Tensor) -> None:
+        try:
+            self._look_up(ids, packed, get_args(Name).index(format), count, out)
+        except ValueError as error:
+            raise OutOfRange(f"{error}, which has {count} rows") from None
 
 
 class QuantizedProduct:

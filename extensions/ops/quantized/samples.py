@@ -1,4 +1,4 @@
-"""The formula, sample calls and benchmarks of `quantized_linear`."""
+"""The formula, sample calls and benchmarks of the ops on quantized weights."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 from kernel_loader.extensions import builtin_ops
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.checking.case import Arguments, Benchmark, Case, Draw
-from kernel_loader.extensions.ops.quantized import QUANTIZED_LINEAR
+from kernel_loader.extensions.ops.quantized import QUANTIZED_EMBEDDING, QUANTIZED_LINEAR
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
 from kernel_loader.extensions.shared.blocks.samples import random_weight, textbook
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
@@ -84,4 +84,28 @@ QUANTIZED_LINEAR.samples(
         *(_benchmark(format, 1, 2048, 1 << 17) for format in _TIMED),  # a language model's head
         *(_benchmark(format, 256, 2048, 2048) for format in _TIMED),
     ],
+)
+
+
+def _rows_of(ids: Tensor, weight: QuantizedWeight) -> Tensor:
+    return weight.dequantize().to(ids.device)[ids.long()]
+
+
+def _lookup(name: str, format: str, shape: tuple[int, ...], width: int = 256) -> Case:
+    def make(draw: Draw) -> Arguments:
+        ids = draw.integers(0, 70, *shape, 2)[..., 0].to(torch.int32 if shape else torch.int64)
+        return dict(ids=ids, weight=random_weight(draw, format, 70, width))
+
+    return Case(name, make, dtypes=("float32",))
+
+
+QUANTIZED_EMBEDDING.samples(
+    (
+        *(_lookup(format, format, (3, 9)) for format in FORMATS),
+        _lookup("one_id", "q8_0", (), 32),
+        _lookup("no_ids", "q4_0", (2, 0)),
+    ),
+    formula=_rows_of,
+    probe=lambda call: _lookup("probe", call.limit("formats")[0], (5,)),
+    benchmarks=[Benchmark(_lookup(f"{n}_ids", "q8_0", (n,), 2048)) for n in (1, 256)],
 )

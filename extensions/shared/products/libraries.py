@@ -1,4 +1,4 @@
-"""The two libraries of CPU products. Each serves its own op, and `fused_linear` too."""
+"""The two libraries of CPU products. Several ops share each, so that it is built once."""
 
 import os
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class FloatProducts(CpuExtension):
 
 
 class BlockProducts(CpuExtension):
-    name = "quantized_linear_cpu"
+    name = _library = "quantized_linear_cpu"
     _multiplies = "bytes"
 
     def sources_files(self) -> Sequence[StrPath]:

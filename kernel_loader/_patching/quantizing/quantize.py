@@ -9,7 +9,7 @@ from torch.nn import Module, ModuleDict
 
 from kernel_loader._patching.classes import unpatch_layer
 from kernel_loader._patching.libraries import models_of
-from kernel_loader._patching.patch import patch
+from kernel_loader._patching.patch import check_replay, patch
 from kernel_loader._patching.quantizing.choice import choose
 from kernel_loader._patching.quantizing.layers import (
     NOT_QUANTIZED,
@@ -18,6 +18,7 @@ from kernel_loader._patching.quantizing.layers import (
     to_blocks,
 )
 from kernel_loader._patching.quantizing.rules import rules_of
+from kernel_loader._patching.replaying import switch_replay
 from kernel_loader.extensions.shared.blocks.encoding import ENCODERS
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight, format_named
 from kernel_loader.nn._attention import hold_projections
@@ -25,15 +26,22 @@ from kernel_loader.nn._attention import hold_projections
 Model = TypeVar("Model")
 
 
-def quantize(model: Model, format: str = "q8_0", *, skip: str | Iterable[str] = ()) -> Model:
+def quantize(
+    model: Model,
+    format: str = "q8_0",
+    *,
+    skip: str | Iterable[str] = (),
+    replay: bool | None = None,
+) -> Model:
     """Keep the weights of linear layers in blocks of "q8_0" or "q4_0", and `patch` the model.
 
     Changes a module, or those of a pipeline, in place and returns it. `skip` holds names or globs
-    of modules that stay in floats, with all that is in them.
+    of modules that stay in floats, with all that is in them. `replay` is as for `patch`.
     """
     models = models_of(model)
     root = models[""] if "" in models else ModuleDict(models)
     format = format_named(format, ENCODERS)
+    check_replay(replay)
     rules = rules_of(root)
     for each in rules:
         each.check(root)
@@ -43,6 +51,7 @@ def quantize(model: Model, format: str = "q8_0", *, skip: str | Iterable[str] = 
     if not groups and format not in formats_of(root).values():
         warnings.warn(f"quantize found no layer that it can put in {format}", stacklevel=2)
 
+    switch_replay(root, False)  # its snapshots would keep the float weights
     for attention, layers in projections.items():
         unpatch_layer(attention)
         vars(attention).pop(NOT_QUANTIZED, None)
@@ -54,7 +63,7 @@ def quantize(model: Model, format: str = "q8_0", *, skip: str | Iterable[str] = 
     for each in rules:
         each.mark(root)
     for part in models.values():
-        patch(part)
+        patch(part, replay=replay)
     return model
 
 

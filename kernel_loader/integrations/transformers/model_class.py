@@ -9,17 +9,20 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch
+from torch.compiler import is_compiling
 from torch.nn import Module
 
+from kernel_loader._replay.snapshot import REPLAY
 from kernel_loader._stored import stored
 from kernel_loader.integrations.transformers.attention.code import drops_keywords
 from kernel_loader.integrations.transformers.attention.keywords import KEYWORDS, handing_down
 from kernel_loader.integrations.transformers.configs import ATTENTION, NAME, with_parts
+from kernel_loader.integrations.transformers.replaying import replayed
 
 # On each model that is to be fused: why its last training call was not, or "". Pickles hold it.
 FUSED_LOSS = "_kernel_loader_fused_loss"
 SKIPS_PADDING = "_kernel_loader_skips_padding"  # on each model that may; pickles hold it
+_REASONS = {FUSED_LOSS, REPLAY, SKIPS_PADDING}  # to keep the subclass
 _BOUND_FORWARDS = ("forward", "_old_forward")  # where accelerate and `kernels` keep the method
 
 
@@ -35,10 +38,8 @@ def wrap_class(model: Module) -> bool:
 
 
 def unwrap_class_if_idle(model: Any) -> None:
-    if SKIPS_PADDING in vars(model):
-        return
     stock = vars(type(model)).get("_stock_model_class")
-    if stock and FUSED_LOSS not in vars(model) and not needs_to_hand_down(model):
+    if stock and _REASONS.isdisjoint(vars(model)) and not needs_to_hand_down(model):
         _swap_class(model, stock)
 
 
@@ -92,7 +93,12 @@ def _forward(stock: Any) -> Callable[..., Any]:
         return forward_with_labels(self, stock, args, keywords)
 
     @functools.wraps(stock.forward)
-    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
+    def forward(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if is_compiling() or (replay := self.__dict__.get(REPLAY)) is None:
+            return eagerly(self, *args, **keywords)
+        return replayed(replay, self, eagerly, args, keywords)
+
+    def eagerly(self: Any, /, *args: Any, **keywords: Any) -> Any:
         given = {**dict(zip(by_place, args, strict=False)), **keywords}
         asked = {name: given[name] for name in KEYWORDS if given.get(name) is not None}
         if asked.get("output_attentions") is False:
@@ -113,7 +119,7 @@ def _skipping_padding(stock: Any, ordinary: Callable[..., Any]) -> Callable[...,
 
     @functools.wraps(ordinary)
     def forward(self: Any, /, *args: Any, **keywords: Any) -> Any:
-        if SKIPS_PADDING in self.__dict__ and not torch.compiler.is_compiling():
+        if SKIPS_PADDING in self.__dict__ and not is_compiling():
             from kernel_loader.integrations.transformers.padding.packing import without_padding
 
             given = {**dict(zip(by_place, args, strict=False)), **keywords}

@@ -14,6 +14,7 @@ from kernel_loader.integrations.transformers.layers.attention import attention_f
 from kernel_loader.integrations.transformers.layers.code import bare_forward, repeats_angles
 from kernel_loader.integrations.transformers.layers.conv1d import conv1d_replacement
 from kernel_loader.integrations.transformers.layers.rotary import tables_forward
+from kernel_loader.integrations.transformers.model_class import unwrap_class_if_idle, wrap_class
 from kernel_loader.integrations.transformers.padding import switch as padding
 from kernel_loader.integrations.transformers.probing import steps_aside
 
@@ -33,6 +34,8 @@ class _Rules(Rules):
         generate.switch_sampling(model)
         if fused_loss:
             parts.fuse_loss(model)
+        for module in model.modules():
+            unwrap_class_if_idle(module)
 
     def unpatch(self, model: Module) -> None:
         parts.unfuse_loss(model)
@@ -49,6 +52,9 @@ class _Rules(Rules):
 
     def keeps_class(self, layer: Module) -> bool:
         return isinstance(layer, PreTrainedModel)
+
+    def reaches_replay(self, model: Module) -> bool:
+        return isinstance(model, PreTrainedModel) and wrap_class(model)
 
     def replacement(self, stock: type[Module]) -> Replacement | None:
         if repeats_angles(stock):

@@ -62,7 +62,7 @@ CALLS = {
     "silu_and_mul": (lambda r, n: (r(n, 3), r(n, 3)), {}),
 }
 OPS = sorted(
-    {*builtin_ops()} - {"quantized_linear", "fused_linear"}
+    {*builtin_ops()} - {"quantized_linear", "quantized_embedding", "fused_linear"}
 )  # which tests/extensions/ops/products puts through them
 DIFFERENTIABLE = [op for op in OPS if builtin_ops()[op]._differentiable and "cache" not in op]
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}

@@ -100,7 +100,7 @@ def test_a_file_of_mixed_formats_gives_its_model_in_blocks(tmp_path, monkeypatch
         patches.delattr(QuantizedWeight, "dequantize")
         model = from_gguf(path)
 
-    assert type(model) is type(stock) and not model.training
+    assert isinstance(model, type(stock)) and not model.training
     assert all(parameter.dim() == 1 for parameter in model.parameters())
     for key, weight in stock.state_dict().items():
         owner, _, name = key.rpartition(".")
@@ -247,7 +247,7 @@ def test_settings_that_change_nothing_are_taken(tmp_path):
     metadata |= {"attention.head_count_kv": [2, 2], "expert_count": 0, "logit_scale": 0.0}
     metadata |= {WINDOW: 4096, "vocab_size": 100, "trained_by": "someone", "pooling_type": 3}
     model = from_gguf(write(tmp_path / "m.gguf", stock, None, "f32", metadata))
-    assert type(model) is type(stock)
+    assert isinstance(model, type(stock))
     torch.testing.assert_close(logits(model), logits(stock))
 
 

@@ -49,6 +49,8 @@ class Attention:
 class PagedAttention:
     """The same kernels, reading keys through the block table."""
 
+    _only_arranges = True
+
     def __init__(self, library: NativeLibrary) -> None:
         self._forward = library.forward
 
@@ -68,6 +70,8 @@ class PagedAttention:
 
 
 class CacheWrite:
+    _only_arranges = True
+
     def __init__(self, library: NativeLibrary) -> None:
         self._write = library.forward
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
 from kernel_loader._dispatch.ops import kernel
@@ -18,6 +19,7 @@ from kernel_loader.integrations.transformers.attention.documents import (
 from kernel_loader.integrations.transformers.attention.families import takes_sdpa_masks
 from kernel_loader.integrations.transformers.attention.keywords import with_dropped
 from kernel_loader.integrations.transformers.attention.masks import Pattern, pattern_of
+from kernel_loader.integrations.transformers.attention.stepping import MEANING, stepped
 from kernel_loader.integrations.transformers.attention.weights import (
     attend_eagerly,
     has_eager_attention,
@@ -70,7 +72,12 @@ def attention(
             return attend_to_requests(module, q[0], k[0], v[0], others, scores), None
         reads.see(module, key, value, attention_mask, plain and _is_causal(module, is_causal))
     bounds = bounds_of(module, others, batch)
-    if attention_mask is None:
+    is_stepped = not is_compiling() and hasattr(key, MEANING)
+    if is_stepped:
+        cached, said = stepped(key, value, attention_mask, queries, _is_causal(module, is_causal))
+        k, v, (options["seq_len_info_q"], options["seq_len_info_kv"]), padding = cached
+        pattern = Pattern(length, said.causal, said.window, padding if said.is_padded else None)
+    elif attention_mask is None:
         pattern = _implied(_is_causal(module, is_causal), queries, length, bounds, q.device)
     else:
         whole = Pattern(length, False, None, attention_mask)
@@ -81,7 +88,7 @@ def attention(
         if attention_mask is not None:
             check_chunks(module, attention_mask, bounds)
         pattern = kept_apart(pattern, attention_mask, bounds, q, may_pack=plain)
-    elif queries > 1:
+    elif queries > 1 and not is_stepped:
         warn_if_mixed(module, others.get("position_ids"), pattern)
     keys, causal, window, mask, documents = pattern
     if keys != length:

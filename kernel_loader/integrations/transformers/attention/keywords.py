@@ -59,6 +59,11 @@ def with_dropped(keywords: dict[str, Any]) -> dict[str, Any]:
     return {**keywords, **{k: v for k, v in dropped.items() if _is_unset(keywords.get(k))}}
 
 
+def is_collecting() -> bool:
+    """Whether a call around this one has asked for something of its layers."""
+    return bool(_call.keywords or (_collector is not None and _collector.get()))
+
+
 def _is_unset(value: Any) -> bool:
     return value is None or value is False
 

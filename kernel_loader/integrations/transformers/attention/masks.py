@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers import masking_utils
 from transformers.utils import is_tracing
 
@@ -21,6 +22,7 @@ from kernel_loader.integrations.transformers.attention.families import (
     needs_causal_masks,
     takes_sdpa_masks,
 )
+from kernel_loader.integrations.transformers.attention.stepping import is_of_a_step, step_mask
 from kernel_loader.integrations.transformers.probing import require
 
 _BUILDERS = (
@@ -65,6 +67,9 @@ def make_mask(*unknown: Any, **given: Any) -> Tensor | None:
     mask: Tensor | None
     # An argument that a new release has added may change the mask, so no pattern can stand for it.
     is_understood = has_sizes and not unknown and all(name in _UNDERSTOOD for name in given)
+    if not is_compiling() and is_of_a_step(given):
+        window, is_known = _window_of(given.get("mask_function"), given.get("local_size"))
+        return step_mask(given, window, is_known and is_understood)
     if not is_understood or _is_opaque(given.get("attention_mask"), given.get("device", "cpu")):
         with contextlib.nullcontext() if is_traced() else torch.inference_mode(False):
             mask = build(*unknown, **given)
@@ -200,12 +205,10 @@ def _pattern(
     mask_function, documents = _without_packing(mask_function)
     if documents and (attention_mask is not None or q_offset or kv_offset or q_length != kv_length):
         return None
-    causal, window = mask_function is not masking_utils.bidirectional_mask_function, None
-    if causal and mask_function is not masking_utils.causal_mask_function:
-        sliding = masking_utils.sliding_window_causal_mask_function
-        if not local_size or not _same_function(mask_function, sliding(local_size)):
-            return None
-        window = (local_size - 1, 0)
+    causal = mask_function is not masking_utils.bidirectional_mask_function
+    window, is_plain = _window_of(mask_function, local_size)
+    if not is_plain:
+        return None
     keys = int(q_offset) + q_length - kv_offset if causal else kv_length
     if not (q_length if causal else 1) <= keys <= kv_length:
         return None
@@ -216,6 +219,15 @@ def _pattern(
             return None
         padding = None if is_on_host(real) and real.all() else real[:, None, None, :].clone()
     return Pattern(keys, causal, window, padding, documents)
+
+
+def _window_of(function: Any, size: int | None) -> tuple[tuple[int, int] | None, bool]:
+    """Its sliding window, and whether it is no more than causal, bidirectional or that window."""
+    if function in (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function):
+        return None, True
+    sliding = masking_utils.sliding_window_causal_mask_function
+    is_window = size and _same_function(function, sliding(size))
+    return ((size - 1, 0), True) if size and is_window else (None, False)
 
 
 def _without_packing(function: Any) -> tuple[Any, Documents | None]:

@@ -3,6 +3,7 @@
 The stock loop stays in charge. It only gets other lists of processors and stopping criteria.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
+from kernel_loader._replay.snapshot import REPLAY
 from kernel_loader.integrations.transformers.generate.processors import settings_of
 from kernel_loader.integrations.transformers.generate.scores import Pending, computed
 from kernel_loader.integrations.transformers.generate.stopping import Criteria
@@ -34,15 +36,40 @@ def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(self, *args, **kwargs)
         config = kwargs["generation_config"]
         keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
+        watching = _watching(self, kwargs)
         kwargs["logits_processor"] = _Processors(kwargs["logits_processor"], keeps_scores)
         kwargs["stopping_criteria"] = Criteria(kwargs["stopping_criteria"])
-        result = stock(self, *args, **kwargs)
+        with watching:
+            result = stock(self, *args, **kwargs)
         if keeps_scores:
             result.scores = computed(result.scores)
         return result
 
     setattr(_sample, SAMPLES, True)
     return _sample
+
+
+def _watching(model: Any, kwargs: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Where no code of the user's runs between the steps, replay checks the model only once."""
+    replay, parts = (
+        vars(model).get(REPLAY),
+        (*kwargs["logits_processor"], *kwargs["stopping_criteria"]),
+    )
+    is_open = any(
+        not type(part).__module__.startswith("transformers.")
+        or any(map(callable, vars(part).values()))
+        for part in parts
+    )
+    has_hooks = model._forward_hooks or model._forward_pre_hooks
+    if (
+        replay is None
+        or replay.any_code
+        or is_open
+        or has_hooks
+        or kwargs.get("streamer") is not None
+    ):
+        return contextlib.nullcontext()
+    return replay.undisturbed()  # type: ignore[no-any-return]
 
 
 def _is_usual(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -25,3 +25,7 @@ def install_sampling() -> None:
         from kernel_loader.integrations.transformers.generate.sampling import install
 
         install()
+    with steps_aside("generate keeps transformers' own cache, so its steps are not replayed"):
+        from kernel_loader.integrations.transformers.generate import caching
+
+        caching.install()

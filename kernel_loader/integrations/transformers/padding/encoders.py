@@ -9,6 +9,7 @@ from kernel_loader._patching.products import stock_class as stock_layer_class
 from kernel_loader.extensions.core.torch_private import has_global_hooks
 from kernel_loader.integrations.transformers.configs import ATTENTION, NAME
 from kernel_loader.integrations.transformers.model_class import stock_class
+from kernel_loader.integrations.transformers.replaying import COLLECTING_HOOK
 from kernel_loader.nn._blocks import BlockLayer
 
 # Each adds positions in its embeddings. After them only attention joins tokens, and its heads
@@ -35,7 +36,6 @@ _TOKENWISE = {
     ("peft", "ModulesToSaveWrapper"),
 }
 _TOKENWISE_FILES = ("transformers.activations", "peft.tuners.lora.layer")
-_COLLECTING_HOOK = "install_output_capuring_hook.<locals>.output_capturing_hook"
 
 
 def is_bare_encoder(model: Module) -> bool:
@@ -95,7 +95,7 @@ def _only_collects(layer: Module) -> bool:
     if "forward" in vars(layer) or layer._forward_pre_hooks or layer._compiled_call_impl:
         return False
     names = {getattr(hook, "__qualname__", None) for hook in layer._forward_hooks.values()}
-    return names <= {_COLLECTING_HOOK}
+    return names <= {COLLECTING_HOOK}
 
 
 def _is_tokenwise(layer: Module, family: str) -> bool:

@@ -10,7 +10,7 @@ from kernel_loader.extensions.runtime import native
 _HEADER = struct.Struct("PPq")
 _HOST = struct.Struct("2P5P64s")
 _ACCESSOR = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
-_ITEM_BYTES = [0, *(getattr(torch, name).itemsize for name in native._DTYPES)]
+_ITEM_BYTES = [0, *(getattr(torch, name).itemsize for name in native.DTYPES)]
 
 
 class Argument:

@@ -1,0 +1,308 @@
+"""When a model's calls are recorded, tried, and at last replayed."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Module
+
+from kernel_loader._dispatch import recording
+from kernel_loader._replay.arguments import Pass
+from kernel_loader._replay.program import MISS, Program
+from kernel_loader._replay.recorder import Recorder
+from kernel_loader._replay.snapshot import Snapshot
+from kernel_loader._replay.tape import NotReplayableError, Tape, same_values
+from kernel_loader._replay.trust import require_no_hooks, require_tested_code
+from kernel_loader._stored import stored
+from kernel_loader.extensions.core.modes import is_unobserved, watcher
+from kernel_loader.extensions.core.refusal import RefusalError
+from kernel_loader.extensions.core.torch_private import (
+    empty_strided_cpu,
+    function_modes,
+    has_global_hooks,
+    tree_flatten,
+)
+from kernel_loader.extensions.shared.runner.steps import library
+
+Forward = Callable[..., Any]
+# Given the model, its eager call and the arguments. Raises NotReplayableError.
+Adapter = Callable[[Module, Forward, tuple[Any, ...], dict[str, Any]], Pass]
+
+MOST_SHAPES = 1024
+MOST_BYTES = 32 << 20  # of one model's programs
+_EAGER_CALLS = 2  # of a shape before it is recorded, since first calls load kernels
+_FIRST_PAUSE = 8  # calls after a failure; each further one doubles it
+_MOST_VARIANTS = 3  # of a shape, where the pass branches on values
+_MOST_MISSES = 16  # beyond the hits
+# Recording may take this many seconds, and this share of the time of the eager calls since.
+ALLOWANCE, _EARNED = 3.0, 0.2
+# A call that takes longer than this for each layer is all kernels, and would gain nothing.
+_SECONDS_FOR_A_LAYER = 5e-4
+
+
+class _Shape:
+    """What is known of the calls that have one key."""
+
+    def __init__(self) -> None:
+        self.programs: tuple[Program, ...] = ()
+        self.tapes: list[Tape] = []  # that no second recording has confirmed
+        self.on_trial: Program | None = None
+        self.wait, self.pause, self.misses = _EAGER_CALLS, _FIRST_PAUSE, 0
+        self.seconds = float("inf")  # of the fastest eager call
+        self.has_failed = False
+
+
+class _Thread(threading.local):
+    is_inside = False  # a model that will replay as a whole, so that its parts need not
+
+
+_thread = _Thread()
+
+
+@stored
+class Replay:
+    """The programs of one model. A copy or a pickle keeps only the setting."""
+
+    def __init__(self, any_code: bool) -> None:
+        self.any_code = any_code
+        self.obstacle: str | None = None  # the latest
+        self._credit, self._layers = ALLOWANCE, 0
+        # Replaced as one, since a program is right only while its snapshot holds.
+        self._known: tuple[Snapshot | None, dict[Any, _Shape]] = None, {}
+        self._learning = threading.Lock()
+        self._undisturbed: dict[int, Any] = {}  # by thread: what was checked, and its memory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replay, (self.any_code,)
+
+    def programs(self, model: Module) -> list[Program]:
+        """Those that would run now."""
+        snapshot, shapes = self._known
+        current = [*shapes.values()] if snapshot and snapshot.holds(model) else []
+        return [program for shape in current for program in shape.programs]
+
+    def check(self, model: Module) -> Snapshot:
+        """Raises `NotReplayableError` if no call of the model could be replayed."""
+        require_no_hooks(model)
+        snapshot = Snapshot(model)
+        if not self.any_code:
+            require_tested_code(snapshot)
+        return snapshot
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """For a loop that runs no code of the user's, so that one check of the model will do."""
+        self._undisturbed[thread := threading.get_ident()] = None
+        try:
+            yield
+        finally:
+            self._undisturbed.pop(thread, None)
+
+    def call(
+        self,
+        model: Module,
+        forward: Forward,
+        args: Any,
+        kwargs: Any,
+        adapter: Adapter | None = None,
+    ) -> Any:
+        """`forward(model, *args, **kwargs)`, by a program if there is one."""
+        if is_compiling() or torch.is_grad_enabled() or _thread.is_inside or not _is_unwatched():
+            return forward(model, *args, **kwargs)
+        try:
+            given = (adapter or plain_pass)(model, forward, args, kwargs)
+        except NotReplayableError as error:
+            self.obstacle, given = str(error), None
+        if given is None:
+            self._disturb()
+            return forward(model, *args, **kwargs)
+        key = given.key, torch.is_inference_mode_enabled(), torch.get_default_dtype()
+        known = self._known
+        snapshot, shape = known[0], known[1].get(key)
+        if snapshot and shape and shape.programs:
+            if (_memory := self._checked(model, snapshot)) is None:
+                self._known, shape = (None, {}), None
+            elif (result := self._replayed(shape, given, snapshot)) is not MISS:
+                return given.finish(result)
+        return self._unreplayed(model, given, key, shape or self._new_shape(key))
+
+    def _checked(self, model: Module, snapshot: Snapshot) -> Any:
+        """What keeps the model's memory alive, or None if the model has changed."""
+        thread = threading.get_ident()
+        if (checked := self._undisturbed.get(thread)) and checked[0] is snapshot:
+            return checked
+        checked = snapshot, snapshot.memory()
+        if not snapshot.holds(model):
+            return None
+        if thread in self._undisturbed:
+            self._undisturbed[thread] = checked
+        return checked
+
+    def _disturb(self) -> None:
+        """The model's own code may change it."""
+        if (thread := threading.get_ident()) in self._undisturbed:
+            self._undisturbed[thread] = None
+
+    def _replayed(self, shape: _Shape, given: Pass, snapshot: Snapshot) -> Any:
+        for program in shape.programs:
+            if (result := program.run(given.tensors, snapshot.tensors)) is not MISS:
+                shape.misses -= shape.misses > 0
+                return result
+        shape.misses += 1
+        if shape.misses > _MOST_MISSES:
+            shape.programs = ()
+            self._fail(shape, "it reads a value that keeps changing")
+        return MISS
+
+    def _new_shape(self, key: Any) -> _Shape:
+        shapes = self._known[1]
+        for old in [*shapes][: -MOST_SHAPES + 1]:
+            shapes.pop(old, None)
+        return shapes.setdefault(key, _Shape())
+
+    def _unreplayed(self, model: Module, given: Pass, key: Any, shape: _Shape) -> Any:
+        self._disturb()
+        shape.wait -= shape.wait > -1
+        is_due = shape.wait < 0 and len(shape.programs) < _MOST_VARIANTS
+        if not (is_due and self._pays(model, given, shape) and self._learning.acquire(False)):
+            return self._eagerly(given, shape)
+        start = time.perf_counter()
+        try:
+            return self._learn(model, given, key, shape)
+        finally:
+            self._credit -= max(time.perf_counter() - start - shape.seconds, 0)
+            self._learning.release()
+
+    def _pays(self, model: Module, given: Pass, shape: _Shape) -> bool:
+        if self._credit <= 0 and not (shape.tapes or shape.on_trial):
+            return False
+        self._layers = self._layers or sum(1 for _ in model.modules())
+        is_quick = shape.seconds < self._layers * _SECONDS_FOR_A_LAYER
+        if not (pays := is_quick or self.any_code or given.states > 0):
+            self.obstacle = "its time is all in the kernels"
+        return pays
+
+    def _eagerly(self, given: Pass, shape: _Shape) -> Any:
+        start = time.perf_counter()
+        try:
+            _thread.is_inside = not shape.has_failed
+            result = given.call()
+        finally:
+            _thread.is_inside = False
+        seconds = time.perf_counter() - start
+        shape.seconds = min(shape.seconds, seconds)
+        self._credit = min(self._credit + _EARNED * seconds, ALLOWANCE)
+        return result
+
+    def _learn(self, model: Module, given: Pass, key: Any, shape: _Shape) -> Any:
+        """Makes the call, and takes one step towards a program: a recording, or the trial."""
+        try:
+            snapshot = self._snapshot(model, key, shape)
+            recorder = Recorder(given.tensors, given.states, snapshot.tensors, bool(given.rehearse))
+        except NotReplayableError as error:
+            self._fail(shape, str(error))
+            snapshot = None
+        if snapshot is None:
+            return self._eagerly(given, shape)
+        if shape.on_trial:
+            return self._try(given, shape, snapshot)
+        if given.rehearse is None:
+            result = recorder.run(given.call)
+            self._keep(model, given, shape, snapshot, lambda: recorder.tape(result))
+            return result
+        rehearsal = functools.partial(_rehearsed, recorder, given.rehearse)
+        self._keep(model, given, shape, snapshot, rehearsal)
+        return self._try(given, shape, snapshot) if shape.on_trial else self._eagerly(given, shape)
+
+    def _snapshot(self, model: Module, key: Any, shape: _Shape) -> Snapshot:
+        try:
+            library()
+        except RefusalError as error:
+            raise NotReplayableError(f"the runner is not available: {error.refusal}") from None
+        snapshot, shapes = self._known
+        if snapshot is None or not snapshot.holds(model) or shapes.get(key) is not shape:
+            shapes = shapes if snapshot is None else {}
+            shape.programs, shape.tapes, shape.on_trial = (), [], None
+            self._known = None, {**shapes, key: shape}
+            self._known = (snapshot := self.check(model)), self._known[1]
+        return snapshot
+
+    def _keep(
+        self,
+        model: Module,
+        given: Pass,
+        shape: _Shape,
+        snapshot: Snapshot,
+        made: Callable[[], Tape],
+    ) -> None:
+        """A tape goes on trial once a second recording has equalled it."""
+        try:
+            tape = made()
+            if not (given.has_same_arguments() and snapshot.holds(model)):
+                raise NotReplayableError("it changes its arguments or its own attributes")
+            if tape in shape.tapes:
+                shape.tapes, shape.on_trial = [], Program(tape, given.tensors, snapshot.tensors)
+            elif len(shape.tapes) == _MOST_VARIANTS:
+                raise NotReplayableError("its steps differ from call to call")
+            else:
+                shape.tapes.append(tape)
+        except NotReplayableError as error:
+            self._fail(shape, str(error))
+
+    def _try(self, given: Pass, shape: _Shape, snapshot: Snapshot) -> Any:
+        program, shape.on_trial, _memory = shape.on_trial, None, snapshot.memory()
+        assert program is not None
+        found = program.run(given.tensors, snapshot.tensors)
+        result = self._eagerly(given, shape)
+        if found is MISS and shape.misses < _MOST_MISSES:  # this call took another branch
+            shape.on_trial, shape.misses = program, shape.misses + 1
+        elif found is MISS or not _is_same(found, given.as_recorded(result)):
+            self._fail(shape, "its recording gave another result")
+        else:
+            self._make_room(program.nbytes)
+            shape.programs += (program,)
+            shape.has_failed, self.obstacle = False, None
+        return result
+
+    def _make_room(self, nbytes: int) -> None:
+        for shape in [*self._known[1].values()][::-1]:  # the oldest go
+            nbytes += sum(program.nbytes for program in shape.programs)
+            if nbytes > MOST_BYTES:
+                shape.programs = ()
+
+    def _fail(self, shape: _Shape, reason: str) -> None:
+        shape.tapes, shape.on_trial, shape.misses, shape.has_failed = [], None, 0, True
+        shape.wait, shape.pause, self.obstacle = shape.pause, 2 * shape.pause, reason
+
+
+def plain_pass(model: Module, forward: Forward, args: Any, kwargs: Any) -> Pass:
+    return Pass(functools.partial(forward, model, *args, **kwargs), (args, kwargs))
+
+
+def _is_unwatched() -> bool:
+    if recording.active or function_modes() or has_global_hooks() or watcher():
+        return False
+    return is_unobserved(()) and bool(empty_strided_cpu) and not torch.is_autocast_enabled("cpu")
+
+
+def _rehearsed(recorder: Recorder, rehearse: Callable[[], Any]) -> Tape:
+    try:
+        return recorder.tape(recorder.run(rehearse))
+    except NotReplayableError:
+        raise
+    except Exception as error:  # the real call follows, and raises if the input is at fault
+        raise NotReplayableError(f"its code cannot take a length as a tensor ({error})") from None
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    (ours, structure), (theirs, other) = tree_flatten(first), tree_flatten(second)
+    return structure == other and all(
+        same_values(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b or a == b
+        for a, b in zip(ours, theirs, strict=True)
+    )

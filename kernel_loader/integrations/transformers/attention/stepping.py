@@ -1,0 +1,71 @@
+"""Attention in a step that is recorded for every length, which the model's code must never see.
+
+That code gets stand-ins for keys, values and masks. Nothing is written in them, so a recording that
+reads one is refused. They only lead back to what the step really has.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from kernel_loader._replay.tape import NotReplayableError
+from kernel_loader.extensions.core.torch_private import base_of
+from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
+
+MEANING = "_kernel_loader_stands_for"  # the attribute of a stand-in
+
+
+class Tokens(NamedTuple):
+    """What one layer's queries attend to."""
+
+    keys: Tensor  # (B, capacity, H, D)
+    values: Tensor
+    lengths: tuple[SeqLenInfo, SeqLenInfo]  # of the queries, and of the keys
+    padding: Tensor | None  # (B, 1, 1, capacity)
+
+
+class Mask(NamedTuple):
+    causal: bool
+    window: tuple[int, int] | None
+    is_padded: bool
+
+
+def standing_for(meaning: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):  # so that a view of it knows its base
+        stand_in = torch.empty(shape, dtype=dtype, device="cpu")
+    setattr(stand_in, MEANING, meaning)
+    return stand_in
+
+
+def is_of_a_step(given: dict[str, Any]) -> bool:
+    return hasattr(given.get("q_offset"), MEANING) or _is_padding(given.get("attention_mask"))
+
+
+def _is_padding(mask: Any) -> bool:
+    """Some models view it in the shape that it has."""
+    base = base_of(mask) if type(mask) is Tensor else None
+    return base is not None and hasattr(base, MEANING) and base.shape == mask.shape
+
+
+def step_mask(given: dict[str, Any], window: tuple[int, int] | None, is_known: bool) -> Tensor:
+    padding = given.get("attention_mask")
+    if not is_known or not (padding is None or _is_padding(padding)):
+        raise NotReplayableError("its attention mask is of a kind that we do not know")
+    causal = given.get("mask_function") is not masking_utils.bidirectional_mask_function
+    shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
+    return standing_for(Mask(causal, window, padding is not None), shape, torch.bool)
+
+
+def stepped(
+    key: Tensor, value: Tensor, mask: Tensor | None, queries: int, is_causal: bool
+) -> tuple[Tokens, Mask]:
+    tokens, meaning = getattr(key, MEANING), getattr(mask, MEANING, None)
+    if getattr(value, MEANING, None) is not tokens:
+        raise NotReplayableError("it changes the values that it takes from its cache")
+    if mask is None and (queries == 1 or not is_causal):
+        return tokens, Mask(False, None, False)
+    if not isinstance(meaning, Mask):
+        raise NotReplayableError("it changes its attention mask")
+    return tokens, meaning

@@ -1,0 +1,241 @@
+"""A decoding step on a growing cache, as a pass whose lengths are inputs."""
+
+import copy
+import functools
+import inspect
+import operator
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils import ModelOutput
+
+from kernel_loader._dispatch.ops import kernel
+from kernel_loader._replay.arguments import Pass, key_of
+from kernel_loader._replay.replay import Forward, plain_pass
+from kernel_loader._replay.tape import NotReplayableError
+from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
+from kernel_loader.integrations.transformers.attention.keywords import is_collecting
+from kernel_loader.integrations.transformers.attention.stepping import MEANING, Tokens, standing_for
+from kernel_loader.integrations.transformers.generate.cache import GrowingLayer
+
+MOST_TOKENS = 32  # in a step; for more, Python's share is small
+_CACHE_NAMES = ("cache", "past_key_values")
+_CACHE, _ENCODED = "the cache", "the encoder's states"  # in a tape's result
+_state_of = operator.attrgetter("_start", "_end", "_written", "_capacity", "__class__")
+_rooms_of, _assigned = operator.attrgetter("_rooms"), operator.attrgetter("_given")
+
+
+def adapt(model: Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Pass:
+    if is_collecting():
+        raise NotReplayableError("a model around it collects its layers' outputs")
+    for name in _CACHE_NAMES:
+        if kwargs.get(name) is not None:
+            named = dict(zip(_parameters(type(model).forward), args, strict=False), **kwargs)
+            return _Step(model, functools.partial(forward, model), named, name)
+    return plain_pass(model, forward, args, kwargs)
+
+
+class _Group(NamedTuple):
+    """Layers that see the same tokens."""
+
+    capacity: int
+    count: int  # of the tokens that the step adds
+    is_padded: bool
+
+
+class _Step(Pass):
+    def __init__(self, model: Any, forward: Forward, given: dict[str, Any], name: str) -> None:
+        self.call, self._forward = functools.partial(forward, **given), forward
+        self._name, self._cache = name, given[name]
+        self._others = others = {key: value for key, value in given.items() if key != name}
+        own, crossed = _layers_of(model, self._cache)
+        side = "decoder_" * (crossed is not None and "encoder_outputs" in given)
+        batch, self._count = _new_tokens(others.get(f"{side}input_ids"))
+        self._own, self._batch = own, batch
+        self._masks = (f"{side}attention_mask", "attention_mask")[: 1 + bool(side)]
+        if crossed is not None and not side:
+            raise NotReplayableError("its encoder's outputs are not given as encoder_outputs")
+        self._encoded = _encoded(others.pop("encoder_outputs")) if side else None
+        self.tensors = []
+        self._groups: list[_Group] = []
+        self._places: list[int] = []  # of each layer's group
+        self._numbers: list[Tensor] = []
+        self._add_layers(own, self._count, others.pop(self._masks[0], None))
+        if crossed:
+            self._add_layers(crossed, 0, others.pop(self._masks[1], None))
+        self.states = len(self.tensors)
+        self.tensors += self._numbers
+        encoded = None if self._encoded is None else (self._encoded.shape[2], self._encoded.dtype)
+        others_key = key_of(others, given_tensors := list[Tensor]())
+        self.tensors += given_tensors
+        self.key = name, encoded, (*self._groups,), (*self._places,), others_key
+
+    def has_same_arguments(self) -> bool:
+        return True  # a rehearsal gets stand-ins
+
+    def rehearse(self) -> Any:  # type: ignore[override]
+        cache, given = self._stand_in_cache(), dict(self._others)
+        given[self._name] = cache
+        for name, place in zip(self._masks, (self._places[0], self._places[-1]), strict=False):
+            group = self._groups[place]
+            if group.count or group.is_padded:  # given none, some models make one from the length
+                width = 1 if group.count else group.capacity  # an encoder's tells its keys
+                given[name] = standing_for(None, (self._batch, width), torch.bool)
+        encoded = self._encoded
+        if encoded is not None:
+            shape = self._batch, self._groups[-1].capacity, encoded.shape[2]
+            encoded = standing_for(None, shape, encoded.dtype)
+            given["encoder_outputs"] = BaseModelOutput(encoded)
+        return _described(self._forward(**given), cache, encoded)
+
+    def as_recorded(self, result: Any) -> Any:
+        return _described(result, self._cache, self._encoded)
+
+    def finish(self, recorded: Any) -> Any:
+        for layer in self._own:
+            if type(layer) is GrowingLayer:  # a call for each would cost more than all else here
+                layer._end += self._count
+            else:
+                layer.advance(self._count)
+        (kind_name, fields), real = recorded, {_CACHE: self._cache, _ENCODED: self._encoded}
+        fields = {name: real[v] if type(v) is str else v for name, v in fields.items()}
+        return _OUTPUT_CLASSES[kind_name](**fields)
+
+    def _add_layers(self, layers: Sequence[Any], count: int, mask: Any) -> None:
+        if mask is not None and (type(mask) is not Tensor or mask.dim() != 2 or not mask.is_cpu):
+            raise NotReplayableError("its attention mask is not a padding mask")
+        if not any(map(_assigned, layers)) and len(states := {*map(_state_of, layers)}) == 1:
+            ((start, end, written, capacity, kind),) = states
+            if kind is GrowingLayer and start == 0 and written <= end <= capacity - count:
+                self._places += [len(self._groups)] * len(layers)
+                self._add_group(capacity, end, end, count, mask)
+                self.tensors += chain.from_iterable(map(_rooms_of, layers))
+                return
+        groups: dict[tuple[int, int, int], int] = {}
+        for layer in layers:
+            if not layer.make_room(count):
+                raise NotReplayableError("it is the first step")
+            first, capacity = layer.first_visible(), layer._capacity
+            seen = capacity, layer._end - first, layer.get_seq_length()
+            if groups.setdefault(seen, len(self._groups)) == len(self._groups):
+                self._add_group(*seen, count, mask)
+            self._places.append(groups[seen])
+            is_whole = layer._rooms[0].shape[1] == capacity
+            self.tensors += [r if is_whole else r.narrow(1, first, capacity) for r in layer._rooms]
+
+    def _add_group(self, capacity: int, visible: int, length: int, count: int, mask: Any) -> None:
+        """Its numbers: the length, the slots to write, and the totals of queries and of keys."""
+        rows = range(self._batch + 1)
+        slots = [row * capacity + visible + i for row in rows[:-1] for i in range(count)]
+        totals = [row * each for each in (self._count, visible + count) for row in rows]
+        self._numbers += [torch.tensor([length, *slots]), torch.tensor(totals, dtype=torch.int32)]
+        if mask is not None:
+            if mask.shape != (self._batch, length + count):
+                raise NotReplayableError("its attention mask does not cover its cache")
+            padding = torch.zeros(self._batch, capacity, dtype=torch.bool)
+            padding[:, : visible + count] = mask[:, length - visible :]
+            self._numbers.append(padding)
+        self._groups.append(_Group(capacity, count, mask is not None))
+
+    def _stand_in_cache(self) -> Any:
+        numbers, shared = iter(self._numbers), []
+        for group in self._groups:
+            positions, totals = next(numbers), next(numbers).chunk(2)
+            padding = next(numbers)[:, None, None] if group.is_padded else None
+            lengths = map(SeqLenInfo._unread, totals, (self._count, group.capacity))
+            shared.append((positions, (*lengths,), padding))
+        pairs = zip(self.tensors[: self.states : 2], self.tensors[1 : self.states : 2], strict=True)
+        layers = [
+            _StepLayer(Tokens(*pair, *shared[place][1:]), shared[place][0])
+            for pair, place in zip(pairs, self._places, strict=True)
+        ]
+        for layer, real in zip(layers, self._own, strict=False):
+            layer.is_sliding = real.is_sliding
+        cache, count = copy.copy(self._cache), len(self._own)
+        if self._encoded is None:
+            cache.layers = layers
+            return cache
+        cache.is_updated = dict(cache.is_updated)
+        for name, part in (("self", layers[:count]), ("cross", layers[count:])):
+            setattr(cache, f"{name}_attention_cache", _with_layers(cache, name, part))
+        return cache
+
+
+class _StepLayer(DynamicLayer):  # type: ignore[misc]
+    """It tells its length as a tensor, and its capacity as its size, as a static layer does."""
+
+    def __init__(self, tokens: Tokens, positions: Tensor) -> None:
+        self.is_initialized, self._tokens, self._positions = True, tokens, positions
+        self.keys, self.values = (
+            standing_for(tokens, (*room.transpose(1, 2).shape,), room.dtype) for room in tokens[:2]
+        )
+
+    def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
+        new = (states.transpose(1, 2).flatten(0, 1) for states in (key_states, value_states))
+        kernel("kv_cache_write")(*new, *self._tokens[:2], self._positions[1:])
+        return self.keys, self.values
+
+    def get_seq_length(self) -> Any:
+        length = self._positions[0]
+        setattr(length, MEANING, None)
+        return length
+
+    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        return self._tokens.keys.shape[1], 0
+
+
+_OUTPUT_CLASSES: dict[str, type] = {}
+
+
+def _described(output: Any, cache: Any, encoded: Tensor | None) -> Any:
+    if not isinstance(output, ModelOutput):
+        raise NotReplayableError("it returns a tuple")
+    kind = type(output)
+    _OUTPUT_CLASSES[name := f"{kind.__module__}.{kind.__qualname__}"] = kind
+    marks = {id(cache): _CACHE, id(encoded): _ENCODED}
+    return name, {field: marks.get(id(value), value) for field, value in output.items()}
+
+
+def _with_layers(cache: Any, name: str, layers: list[Any]) -> Any:
+    part = copy.copy(getattr(cache, f"{name}_attention_cache"))
+    part.layers = layers
+    return part
+
+
+def _layers_of(model: Any, cache: Any) -> tuple[list[Any], list[Any] | None]:
+    """Those that a step adds to, and those that hold what the encoder gave."""
+    parts = [cache]
+    if type(cache) is EncoderDecoderCache:
+        parts = [cache.self_attention_cache, cache.cross_attention_cache]
+        if not all(cache.is_updated.values()):
+            raise NotReplayableError("it is the first step")
+    for part in parts:
+        kinds = {*map(type, part.layers)} if type(part) is DynamicCache else ()
+        if not kinds or part.offloading or not all(issubclass(k, GrowingLayer) for k in kinds):
+            raise NotReplayableError("its cache is the caller's own, or has other kinds of layers")
+    if not model._can_compile_fullgraph:
+        raise NotReplayableError("transformers does not run it on a cache of a fixed size")
+    return parts[0].layers, parts[1].layers if len(parts) > 1 else None
+
+
+def _new_tokens(ids: Any) -> tuple[int, int]:
+    if type(ids) is not Tensor or ids.dim() != 2 or not 0 < ids.shape[1] <= MOST_TOKENS:
+        raise NotReplayableError(f"it is not a step of 1 to {MOST_TOKENS} token ids")
+    return ids.shape[0], ids.shape[1]
+
+
+def _encoded(outputs: Any) -> Tensor:
+    if not isinstance(outputs, ModelOutput) or [*outputs] != ["last_hidden_state"]:
+        raise NotReplayableError("its encoder gives more than its last hidden states")
+    return outputs.last_hidden_state  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=64)
+def _parameters(forward: Forward) -> list[str]:
+    return [*inspect.signature(forward).parameters][1:]

@@ -1,0 +1,1 @@
+from tests.support.replaying import never_too_slow  # noqa: F401
