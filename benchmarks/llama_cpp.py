@@ -1,11 +1,12 @@
-"""A Llama of 1.2 B random weights in transformers on our kernels, beside llama.cpp.
+"""Llamas of random weights in transformers on our kernels, beside builds of llama.cpp.
 
-Needs the `gguf` package, and a `llama-bench` that was built for this CPU. The two take turns, and
+Needs the `gguf` package, and each rival's `llama-bench`, built for this CPU. All take turns, and
 each one's best rate counts. Ours goes through `generate`, so it includes choosing the tokens.
 """
 
 import argparse
 import json
+import shlex
 import subprocess
 import tempfile
 import time
@@ -18,25 +19,25 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
+from kernel_loader import patch, quantize
 from kernel_loader._dispatch.text import columns
-from kernel_loader.integrations.transformers import patch, quantize
 
-CONFIG = transformers.LlamaConfig(
-    vocab_size=128256,
-    hidden_size=2048,
-    intermediate_size=8192,
-    num_hidden_layers=16,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    tie_word_embeddings=True,
-)
-PROMPT, NEW_TOKENS = 256, 24
-DISTINCT_ROWS = 256  # of each matrix; drawing all would take longer than timing them
+SIZES = {
+    "135M": dict(vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30)
+    | dict(num_attention_heads=9, num_key_value_heads=3),
+    "1B": dict(vocab_size=128256, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
+    | dict(num_attention_heads=32, num_key_value_heads=8),
+}
+PROMPT, NEW_TOKENS, BATCH = 256, 32, 8
+DISTINCT_ROWS = 64  # of each matrix; drawing all would take longer than timing them
 
 
-def random_model(dtype: torch.dtype) -> Any:
+def random_model(size: str, dtype: torch.dtype) -> Any:
+    config = transformers.LlamaConfig(
+        **SIZES[size], tie_word_embeddings=True, max_position_embeddings=8192
+    )
     with no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.tie_weights()
     for weight in model.parameters():
         if weight.dim() == 1:
@@ -48,17 +49,18 @@ def random_model(dtype: torch.dtype) -> Any:
 
 
 def write_gguf(path: Path, model: Any, format: str) -> None:
+    config = model.config
     kind, writer = gguf.GGMLQuantizationType[format.upper()], gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
-    writer.add_vocab_size(CONFIG.vocab_size)
-    writer.add_context_length(CONFIG.max_position_embeddings)
-    writer.add_embedding_length(CONFIG.hidden_size)
-    writer.add_feed_forward_length(CONFIG.intermediate_size)
-    writer.add_block_count(CONFIG.num_hidden_layers)
-    writer.add_head_count(CONFIG.num_attention_heads)
-    writer.add_head_count_kv(CONFIG.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(CONFIG.rms_norm_eps)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, CONFIG.num_hidden_layers)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for ours, weight in model.named_parameters():
         name = names.get_name(ours, (".weight",))
         if weight.dim() == 1:
@@ -74,51 +76,86 @@ def write_gguf(path: Path, model: Any, format: str) -> None:
     writer.close()
 
 
-def their_rates(program: str, path: Path) -> list[float]:
-    settings = {"-m": path, "-t": torch.get_num_threads(), "-p": PROMPT, "-n": NEW_TOKENS, "-r": 1}
-    words = [str(word) for pair in settings.items() for word in pair]
-    done = subprocess.run([program, *words, "-o", "json"], capture_output=True, check=True)
-    return [max(test["samples_ts"]) for test in json.loads(done.stdout)]
+def their_rates(command: str, path: Path, depth: int) -> list[float]:
+    def run(*flags: object) -> str:
+        words = [*shlex.split(command), *map(str, flags)]
+        return subprocess.run(words, capture_output=True, text=True).stdout
+
+    def rates(*flags: object) -> list[float]:
+        out = run("-m", path, "-t", torch.get_num_threads(), "-r", 1, "-o", "json", *flags)
+        return [max(test["samples_ts"]) for test in json.loads(out[out.index("[\n") :])]
+
+    found = rates("-p", PROMPT, "-n", NEW_TOKENS)
+    if depth and "-gp " in run("-h"):  # as ik_llama.cpp spells it
+        return found + rates("-p", 0, "-n", 0, "-gp", f"{depth},{NEW_TOKENS}")
+    return found + (rates("-p", 0, "-n", NEW_TOKENS, "-d", depth) if depth else [])
 
 
-def seconds_to_generate(model: Any, prompt: int, new_tokens: int) -> float:
-    ids, start = torch.randint(1000, (1, prompt)), time.perf_counter()
-    lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-    model.generate(
-        ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
-    )
+class Clock(transformers.generation.BaseStreamer):
+    def __init__(self) -> None:
+        self.ticks: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.ticks.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def seconds_to_generate(model: Any, shape: tuple[int, int], new_tokens: int, **given: Any) -> float:
+    ids, start = torch.randint(3, 1000, shape), time.perf_counter()
+    settings = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False}
+    model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **settings | given)
     return time.perf_counter() - start
 
 
-def our_rates(model: Any) -> list[float]:
-    prompt, decoding = (
-        seconds_to_generate(model, PROMPT, 1),
-        seconds_to_generate(model, 1, NEW_TOKENS),
-    )
-    return [PROMPT / prompt, NEW_TOKENS / decoding]
+def steps_a_second(model: Any, shape: tuple[int, int], **given: Any) -> float:
+    """After the prompt."""
+    seconds_to_generate(model, shape, NEW_TOKENS + 1, streamer=(clock := Clock()), **given)
+    return NEW_TOKENS / (clock.ticks[-1] - clock.ticks[1])
 
 
-def compare(format: str, program: str, turns: int) -> list[str]:
-    model = random_model(torch.bfloat16 if format == "bf16" else torch.float32)
+def our_rates(model: Any, depth: int) -> list[float]:
+    prompt = PROMPT / seconds_to_generate(model, (1, PROMPT), 1)
+    decoding = NEW_TOKENS / seconds_to_generate(model, (1, 1), NEW_TOKENS)
+    return [prompt, decoding, *([steps_a_second(model, (1, depth))] if depth else [])]
+
+
+def compare(format: str, args: argparse.Namespace) -> list[list[str]]:
+    model = random_model(args.size, torch.bfloat16 if format == "bf16" else torch.float32)
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(path := Path(folder, "model.gguf"), model, format)
         model = patch(model) if format == "bf16" else quantize(model, format)
-        seconds_to_generate(model, 2, 2)
-        found = [(our_rates(model), their_rates(program, path)) for _ in range(turns)]
-    ours, theirs = np.max(found, axis=0)
-    pairs = zip(ours, theirs, strict=True)
-    return [format, *(cell for a, b in pairs for cell in (f"{a:.1f}", f"{b:.1f}", f"{a / b:.2f}x"))]
+        seconds_to_generate(model, (1, 2), 8)
+        turns = [
+            [our_rates(model, args.depth), *(their_rates(c, path, args.depth) for c in args.rivals)]
+            for _ in range(args.turns)
+        ]
+    ours, *theirs = best = np.max(turns, axis=0)
+    names = [f"{format}: ours", *(command[-40:] for command in args.rivals)]
+    rows = [[name, *(f"{x:.1f}" for x in rates)] for name, rates in zip(names, best, strict=True)]
+    if theirs:
+        rows.append(["over the best", *(f"{x:.2f}x" for x in ours / np.max(theirs, axis=0))])
+    if args.batch:
+        sampling = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1}
+        rate = max(steps_a_second(model, (BATCH, 1), **sampling) for _ in range(args.turns))
+        blanks = [""] * bool(args.depth)
+        rows.append([f"a step of {BATCH}, over one's time", "", f"{ours[1] / rate:.2f}", *blanks])
+    return rows
 
 
 def main() -> None:
     formats = ["bf16", "q8_0", "q4_0"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("program", help="the path of llama-bench")
+    parser.add_argument("rivals", nargs="*", help='such as "ik/llama-bench -rtr 1"')
+    parser.add_argument("--size", choices=SIZES, default="1B")
     parser.add_argument("--only", nargs="+", choices=formats, default=formats)
+    parser.add_argument("--depth", type=int, default=0, help="also decode after this many tokens")
+    parser.add_argument("--batch", action="store_true", help=f"also sample {BATCH} sequences")
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
-    rows = [compare(format, args.program, args.turns) for format in args.only]
-    titles = ["tokens/s", "prompt", "llama.cpp", "speedup", "decoding", "llama.cpp", "speedup"]
+    rows = [row for format in args.only for row in compare(format, args)]
+    titles = ["tokens/s", "prompt", "decoding", *[f"after {args.depth}"] * bool(args.depth)]
     print(f"threads: {torch.get_num_threads()}", *columns([titles, *rows]), sep="\n")
 
 

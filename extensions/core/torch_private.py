@@ -101,7 +101,10 @@ schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 def is_composite(overload: Any) -> bool:
     """Whether it is made of other operators, which is what a mode sees outside inference mode."""
     name = overload.name()
-    return bool(has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU"))
+    return bool(
+        has_kernel_for_key(name, "CompositeImplicitAutograd")
+        and not has_kernel_for_key(name, "CPU")
+    )
 
 
 def call_composite(overload: Any, args: Any, kwargs: Any) -> Any:

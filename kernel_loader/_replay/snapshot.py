@@ -4,7 +4,7 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, repeat
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -132,7 +132,7 @@ class _Slots:
         return len(self._names)
 
     def __iter__(self) -> Iterator[Any]:
-        return (getattr(self._owner, name, None) for name in self._names)
+        return map(getattr, repeat(self._owner), self._names, repeat(None))
 
 
 def _scopes(classes: Iterable[type]) -> Iterator[dict[str, Any]]:

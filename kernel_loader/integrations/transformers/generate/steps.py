@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import operator
+from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -99,13 +100,20 @@ class _Step(Pass):
 
     def finish(self, recorded: Any) -> Any:
         for layer in self._own:
-            if type(layer) is GrowingLayer:  # a call for each would cost more than all else here
+            if type(layer) is GrowingLayer:  # the usual kind, with no call for each
                 layer._end += self._count
             else:
                 layer.advance(self._count)
         (kind_name, fields), real = recorded, {_CACHE: self._cache, _ENCODED: self._encoded}
         fields = {name: real[v] if type(v) is str else v for name, v in fields.items()}
-        return _OUTPUT_CLASSES[kind_name](**fields)
+        # Its constructor would check the fields again, and take as long as all else here.
+        kind: Any = _OUTPUT_CLASSES[kind_name]
+        vars(output := kind.__new__(kind)).update(
+            dict.fromkeys(kind.__dataclass_fields__), **fields
+        )
+        for name, value in fields.items():
+            OrderedDict.__setitem__(output, name, value)
+        return output
 
     def _add_layers(self, layers: Sequence[Any], count: int, mask: Any) -> None:
         if mask is not None and (type(mask) is not Tensor or mask.dim() != 2 or not mask.is_cpu):
