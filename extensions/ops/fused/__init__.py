@@ -16,6 +16,14 @@ class FusedLinearCpu(FloatProducts):
     def build_aot(self) -> tuple[BuildSpec, ...]:
         return (*super().build_aot(), *BlockProducts().build_aot())
 
+    def build_jit(self) -> Any:
+        BlockProducts().build_jit()
+        return super().build_jit()
+
+    def _build_state(self) -> str | None:
+        blocks = BlockProducts()._build_state()
+        return blocks if blocks == "jit" else super()._build_state()
+
     def _priority_for(self, call: Call, machine: Machine) -> float:
         is_quantized = "quantized" in call.features
         return self.priority if is_quantized else super()._priority_for(call, machine)

@@ -99,11 +99,11 @@ def test_attention_serves_with_no_continuous_batching_at_all():
 
 
 def test_what_cannot_step_aside_says_why():
-    importlib.import_module(f"{HERE}.gguf.load")
+    importlib.import_module(f"{HERE}.gguf.model")
     parts = [name for name in sys.modules if name.startswith(f"{HERE}.gguf.")]
     gone = without("transformers.modeling_rope_utils:ROPE_INIT_FUNCTIONS", parts)
     with gone, pytest.raises(ImportError, match=r"from_gguf is not available.*ROPE_INIT"):
-        integration.from_gguf  # noqa: B018
+        integration.from_gguf(__file__)
 
 
 @pytest.mark.slow
