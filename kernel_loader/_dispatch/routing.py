@@ -41,10 +41,10 @@ class Route(NamedTuple):
 
     def launch(self, /, *placed: Any, **options: Any) -> Any:
         if recording.active:
-            self.count()
+            self.tally()
         return self.function(*placed, **options)
 
-    def count(self) -> None:
+    def tally(self) -> None:
         """Tell `record_calls` of one call."""
         for calls in () if is_compiling() or self.sharded else tuple(recording.active):
             calls._add(self.name, self.passed_over)

@@ -176,4 +176,4 @@ def _viewed(whole: Tensor, view: View) -> Tensor:
     start = (whole.storage_offset() * whole.itemsize + offset) // dtype.itemsize
     if whole.dtype is dtype:
         return whole.as_strided(size, stride, start)
-    return whole.new_empty(0, dtype=dtype).set_(whole.untyped_storage(), start, size, stride)  # type: ignore[call-overload, no-any-return]
+    return whole.new_empty(0, dtype=dtype).set_(whole.untyped_storage(), start, size, stride)

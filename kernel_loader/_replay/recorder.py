@@ -56,7 +56,7 @@ class Recorder(UncompiledDispatchMode):
         self, inputs: Sequence[Tensor], states: int, held: Sequence[Tensor], rehearses: bool
     ) -> None:
         """The first `states` inputs may be written. A rehearsal stops at the first obstacle."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._buffers: list[Buffer] = []
         self._steps: list[Step] = []
         # By storage: its buffer, and where that starts. A weak reference keeps the key unique.
@@ -83,7 +83,7 @@ class Recorder(UncompiledDispatchMode):
         for leaf in leaves:
             if not isinstance(leaf, Tensor) and type(leaf) not in CONSTANT_TYPES:
                 raise NotReplayableError(f"it returns a {type(leaf).__name__}")
-        outputs = self._mapped(leaves, returned := [])
+        outputs = self._mapped(leaves, returned := list[int]())
         if any(self._buffers[buffer].kind == HELD for buffer in returned):
             raise NotReplayableError("it returns one of its own tensors")
         return Tape(self._buffers, self._steps, outputs, structure)
@@ -218,7 +218,7 @@ class Recorder(UncompiledDispatchMode):
                 raise NotReplayableError("it reads a tensor that is neither an input nor its own")
             self._enter(storage, *self._given[storage])
         buffer, start = self._known[storage]
-        offset = tensor.storage_offset() * tensor.itemsize - start
+        offset = int(tensor.storage_offset()) * tensor.itemsize - start
         return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
     def _new_buffer(self, tensor: Tensor) -> View | None:
@@ -230,7 +230,7 @@ class Recorder(UncompiledDispatchMode):
 
     def _enter(self, storage: StorageWeakRef, kind: str, place: int, tensor: Tensor) -> View:
         whole = View(len(self._buffers), tensor.dtype, tuple(tensor.shape), tensor.stride(), 0)
-        self._known[storage] = whole.buffer, tensor.storage_offset() * tensor.itemsize
+        self._known[storage] = whole.buffer, int(tensor.storage_offset()) * tensor.itemsize
         nbytes = tensor.untyped_storage().nbytes() if kind == MADE else 0
         self._buffers.append(Buffer(kind, place, whole, nbytes))
         return whole

@@ -22,11 +22,9 @@ def schedule(tape: Tape) -> list[list[Step]]:
     """Runs of steps that are all torch's or all native, in turn."""
     steps = _needed(tape)
     _require_written(tape, steps)
-    lowered = [
-        each
-        for step in steps
-        for each in (isinstance(step, TorchStep) and natively(step)) or [step]
-    ]
+    lowered: list[Step] = []
+    for step in steps:
+        lowered += (isinstance(step, TorchStep) and natively(step)) or (step,)
     # Each goes in the first run of its kind that is not before a step that it must follow.
     written, used = defaultdict[int, int](int), defaultdict[int, int](int)
     runs = defaultdict[int, list[Step]](list)

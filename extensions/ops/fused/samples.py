@@ -92,7 +92,7 @@ def _probe(call: Call) -> Case:
     norm = "layer" if "norm_bias" in call.options else "rms" if "norm" in call.options else None
     activation = "silu" if "activation" in call.options else None
     wanted = ("biases" in call.options, "residual" in call.options)
-    settings = dict(gated=gated, norm=norm, activation=activation)
+    settings: dict[str, Any] = dict(gated=gated, norm=norm, activation=activation)
     return layers("probe", (64,), 256, [8] * count, formats, *wanted, **settings)
 
 

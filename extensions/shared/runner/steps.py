@@ -46,8 +46,8 @@ class Steps:
         first, self._words = self._places.buffer_info()[0], array("q")
         for kernel, values in calls:
             fields = (first + 8 * starts[v] if type(v) is Place else _plain(v) for v in values)
-            head = (3 + len(values), address_of(kernel.entry), ctypes.addressof(kernel.letters))
-            self._words.frombytes(struct.pack(f"qPP{kernel.formats}", *head, *fields))
+            call = (3 + len(values), address_of(kernel.entry), ctypes.addressof(kernel.letters))
+            self._words.frombytes(struct.pack(f"qPP{kernel.formats}", *call, *fields))
         self.nbytes = 8 * (len(self._places) + len(self._words))
         self._run = functools.partial(library().run, *self._words.buffer_info(), together=together)
 

@@ -144,7 +144,7 @@ class _Launches(NamedTuple):
     saved_softmax: Any
 
     def forward(self) -> Softmax:
-        self.route.count()
+        self.route.tally()
         out, lse, saved = self.route.launcher.kernels.forward(**self.inputs)
         out, peak, norm = self.saved_softmax.read(out, saved)
         lse = lse.mT[..., None]

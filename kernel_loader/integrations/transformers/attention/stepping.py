@@ -61,8 +61,9 @@ def step_mask(given: dict[str, Any], window: tuple[int, int] | None, is_known: b
 def stepped(
     key: Tensor, value: Tensor, mask: Tensor | None, queries: int, is_causal: bool
 ) -> tuple[Tokens, Mask]:
-    tokens, meaning = getattr(key, MEANING), getattr(mask, MEANING, None)
-    if getattr(value, MEANING, None) is not tokens:
+    tokens: Tokens = getattr(key, MEANING)
+    meaning, of_values = getattr(mask, MEANING, None), getattr(value, MEANING, ())
+    if of_values is not tokens:
         raise NotReplayableError("it changes the values that it takes from its cache")
     if mask is None and (queries == 1 or not is_causal):
         return tokens, Mask(False, None, False)

@@ -32,10 +32,10 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
 
     @classmethod
     def replacing(cls, stock: dict[str, Any]) -> "GrowingLayer":
-        layer = object.__new__(cls)
-        state = vars(layer)
-        state.update(stock)
+        layer, state = object.__new__(cls), dict(stock)
         layer._given = [state.pop("keys"), state.pop("values")]
+        for name, value in state.items():
+            setattr(layer, name, value)
         return layer
 
     @property
@@ -111,8 +111,8 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
             rooms = [_room(each, capacity * (1 + self.is_sliding)) for each in held]
         for room, tokens in zip(rooms, held, strict=True):
             _tokens(room, 0, length).copy_(tokens)
-        state = dict(_start=0, _end=length, _written=0, _capacity=capacity, _given=None)
-        vars(self).update(state, _rooms=tuple(rooms))
+        self._rooms, self._given, self._capacity = (rooms[0], rooms[1]), None, capacity
+        self._start, self._end, self._written = 0, length, 0
         return True
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -34,7 +34,8 @@ def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
         result = stock(self, *args, **kwargs)
         for cache in () if given else inputs.values():
             if type(cache) is EncoderDecoderCache:
-                _swap_layers(cache.self_attention_cache), _swap_layers(cache.cross_attention_cache)
+                _swap_layers(cache.self_attention_cache)
+                _swap_layers(cache.cross_attention_cache)
             _swap_layers(cache)
         return result
 

@@ -46,7 +46,7 @@ class _Group(NamedTuple):
     """Layers that see the same tokens."""
 
     capacity: int
-    count: int  # of the tokens that the step adds
+    added: int  # tokens, by this step
     is_padded: bool
 
 
@@ -80,13 +80,13 @@ class _Step(Pass):
     def has_same_arguments(self) -> bool:
         return True  # a rehearsal gets stand-ins
 
-    def rehearse(self) -> Any:  # type: ignore[override]
+    def rehearse(self) -> Any:
         cache, given = self._stand_in_cache(), dict(self._others)
         given[self._name] = cache
         for name, place in zip(self._masks, (self._places[0], self._places[-1]), strict=False):
             group = self._groups[place]
-            if group.count or group.is_padded:  # given none, some models make one from the length
-                width = 1 if group.count else group.capacity  # an encoder's tells its keys
+            if group.added or group.is_padded:  # given none, some models make one from the length
+                width = 1 if group.added else group.capacity  # an encoder's tells its keys
                 given[name] = standing_for(None, (self._batch, width), torch.bool)
         encoded = self._encoded
         if encoded is not None:
@@ -152,7 +152,7 @@ class _Step(Pass):
         self._groups.append(_Group(capacity, count, mask is not None))
 
     def _stand_in_cache(self) -> Any:
-        numbers, shared = iter(self._numbers), []
+        numbers, shared = iter(self._numbers), list[Any]()
         for group in self._groups:
             positions, totals = next(numbers), next(numbers).chunk(2)
             padding = next(numbers)[:, None, None] if group.is_padded else None
