@@ -27,6 +27,8 @@ class RefusalError(RuntimeError):
 class NoKernelError(RuntimeError):
     """No extension can serve. `reasons` maps each extension's name to its reasons."""
 
+    __module__ = "kernel_loader"  # the name that pickles and tracebacks hold
+
     def __init__(self, summary: str, reasons: Mapping[str, Sequence[object]] | None = None) -> None:
         self._summary = summary
         self.reasons = {name: tuple(map(str, found)) for name, found in (reasons or {}).items()}

@@ -19,8 +19,6 @@ class QuantizedLinear(BlockLayer, torch.nn.Linear):  # type: ignore[override]
     `torch.nn.Linear`, by which adapter libraries find it.
     """
 
-    __module__ = "kernel_loader.nn"  # the name that pickles hold
-
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
         torch.nn.Module.__init__(self)
         if not isinstance(weight, QuantizedWeight):

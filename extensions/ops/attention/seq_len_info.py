@@ -27,6 +27,8 @@ class SeqLenInfo:
     then follows that tensor.
     """
 
+    __module__ = "kernel_loader"  # the name that pickles hold
+
     seqlens: Sequence[int] = None  # type: ignore[assignment]
     indices: Tensor | None = None
     max_seqlen: int = None  # type: ignore[assignment]
