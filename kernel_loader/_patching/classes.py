@@ -143,7 +143,7 @@ def _patched_class(stock: Any) -> Any:
 
 
 def _recorded(stock: Any) -> Replacement:
-    routed = routed_forward(stock)
+    routed = _with_own_code(routed_forward(stock))
 
     def forward(self: Any, /, *args: Any, **keywords: Any) -> Any:
         if (out := run_recorded(self, args, keywords)) is not STOCK:
@@ -152,19 +152,26 @@ def _recorded(stock: Any) -> Replacement:
             return stock.forward(self, *args, **keywords)
         return routed(self, *args, **keywords)
 
-    return Replacement(forward, "", True)
+    return Replacement(_with_own_code(forward), "", True)
 
 
 def _calling(stock: Any) -> Forward:
     """A wrapper from before the patch holds the stock `forward`, whose attention is ours too."""
 
     def call(self: Any, /, *args: Any, **keywords: Any) -> Any:
-        if self._kernel_loader_attention is False or is_compiling() or "forward" not in vars(self):
+        attention: Any = getattr(self, ATTENTION, False)  # a bound call may outlive the patch
+        if attention is False or is_compiling() or "forward" not in vars(self):
             return stock.__call__(self, *args, **keywords)
-        with SdpaOverride(self._kernel_loader_attention):
+        with SdpaOverride(attention):
             return stock.__call__(self, *args, **keywords)
 
-    return call
+    return _with_own_code(call)
+
+
+def _with_own_code(function: Forward) -> Forward:
+    """torch.compile limits the graphs of each code object, so classes must not share one."""
+    function.__code__ = function.__code__.replace()
+    return function
 
 
 def _switching(stock: Any, replacement: Replacement) -> Forward:
@@ -185,7 +192,7 @@ def _switching(stock: Any, replacement: Replacement) -> Forward:
         return stock.forward(self, *args, **keywords)
 
     name = None if takes_any else [*inspect.signature(recognised).parameters][-1]
-    code = forward.__code__.replace()  # torch.compile limits graphs per code object
+    code = _with_own_code(forward).__code__
     # Tracers read the stock signature, and TorchScript its source, which needs the stock globals.
     scope = getattr(recognised, "__globals__", globals())
     switching = FunctionType(code, scope, closure=forward.__closure__)

@@ -20,6 +20,7 @@ from kernel_loader._patching.recording.steps import Kind
 from kernel_loader._patching.replacements import replacement_for
 from kernel_loader._patching.replaying import replay_rows
 from kernel_loader._patching.routing import ATTENTION, BOUND_FORWARDS
+from kernel_loader.nn._attention import ProjectedAttention
 from kernel_loader.nn._blocks import BlockLayer
 from kernel_loader.nn._fit import is_plain
 from kernel_loader.nn._torch_serves import torch_serves
@@ -66,7 +67,7 @@ def _status(layer: Module, libraries: Sequence[Rules], decided: dict[int, str]) 
     own = _own_status(layer, decided)
     if own and not own.startswith("left alone"):
         served.insert(0, own)
-    parts = served or [own]
+    parts: list[str | None] = [*served] or [own]
     if reason := vars(layer).get(NOT_QUANTIZED):
         parts.append(f"not quantized: {reason}")
     return "; ".join(filter(None, parts)) or None
@@ -87,6 +88,8 @@ def _own_status(layer: Module, decided: dict[int, str]) -> str | None:
     if id(layer) in decided:
         return decided[id(layer)]
     ops = replacement.ops if replacement else _recorded_ops(layer, program)
+    if isinstance(layer, ProjectedAttention) and isinstance(layer.out_proj, BlockLayer):
+        ops = ops.replace("linear", "quantized_linear")
     if not ops:
         return _why_no_ops(layer, program)
     if reason := _why_stock(layer):

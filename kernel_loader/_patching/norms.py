@@ -80,12 +80,13 @@ def torch_norm(layer: Any, x: Any) -> Norm | None:
     if centered is None or MARK not in state or type(x) is not Tensor:
         return None
     parameters, eps = state["_parameters"], layer.eps
-    weight, bias = parameters.get("weight", False), centered and parameters.get("bias", False)
-    if weight is False or (centered and bias is False):  # such as a parametrized one
+    weight = parameters.get("weight", False)
+    bias = parameters.get("bias", False) if centered else None
+    if weight is False or bias is False:  # such as a parametrized one
         return None
     if not is_usual_eps(eps) or layer.normalized_shape != x.shape[-1:] or not x.dim():
         return None
-    return Norm(weight, bias if centered else None, eps, centered)
+    return Norm(weight, bias, eps, centered)
 
 
 def is_in_row_order(x: Tensor) -> bool:

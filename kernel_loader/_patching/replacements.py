@@ -49,12 +49,6 @@ def replacement_for(stock: Any) -> Replacement | None:
     return found
 
 
-def is_transposed(stock: type[Module]) -> bool | None:
-    """None unless the class computes nothing but the product with its weight, plus its bias."""
-    replacement_for(stock)
-    return LINEAR_CLASSES.get(stock)
-
-
 def is_parametrized(module: Module) -> bool:
     """Then each read of the weight computes it, and a second read may give another."""
     return "parametrizations" in module._modules

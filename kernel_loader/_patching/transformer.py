@@ -3,6 +3,7 @@
 Otherwise their own code runs, and calls their patched parts.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,7 @@ from kernel_loader._patching.products import (
 from kernel_loader._patching.recording.programs import activation_of
 from kernel_loader._patching.routing import kernel_of
 from kernel_loader.extensions.core.modes import can_read
+from kernel_loader.extensions.core.torch_private import functorch_active, has_global_hooks
 from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 from kernel_loader.nn._fit import NARROW_DTYPES, is_plain
 
@@ -39,7 +41,7 @@ STOCK_ENCODER_LAYER = TransformerEncoderLayer.forward
 STOCK_DECODER_LAYER = TransformerDecoderLayer.forward
 _FUNCTIONS: dict[Any, int] = {F.relu: RELU, F.gelu: GELU, F.silu: SILU}
 _FAST_PATH_CODES = (None, RELU, GELU)  # by a layer's `activation_relu_or_gelu`
-_BLOCKS = {
+_BLOCKS: dict[type, dict[str, Any]] = {
     kind: {name: getattr(kind, name) for name in vars(kind) if name.endswith("_block")}
     for kind in (TransformerEncoderLayer, TransformerDecoderLayer)
 }
@@ -53,10 +55,8 @@ def encoder(
     padding = src_key_padding_mask
     if padding is None or mask is not None or is_causal or not _packs(self, src, padding):
         return STOCK_ENCODER(self, src, mask, padding, is_causal)
-    if torch.is_grad_enabled():
-        with torch.no_grad():
-            out = _without_padding(self, src, padding)
-    else:
+    is_frozen = torch.is_grad_enabled() and all(_is_frozen(layer, src) for layer in self.layers)
+    with torch.no_grad() if is_frozen else contextlib.nullcontext():
         out = _without_padding(self, src, padding)
     if out is None:
         return STOCK_ENCODER(self, src, mask, padding, is_causal)
@@ -71,7 +71,7 @@ def encoder_layer(
     is_causal: Any = False,
 ) -> Any:
     given = (src_mask, src_key_padding_mask, is_causal)
-    if torch.is_grad_enabled() and _needs_no_gradient(self, src, *given):
+    if torch.is_grad_enabled() and _is_frozen(self, src, *given):
         with torch.no_grad():  # or torch's fast path would run
             return encoder_layer(self, src, *given)
     is_ready = is_plain_inference(src) and _is_usual_encoder_layer(self)
@@ -189,19 +189,24 @@ def _packs(stack: Any, x: Any, padding: Any) -> bool:
         getattr(stack, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
     ):
         return False
-    if first.training or not (is_plain(x) and x.is_cpu and x.dim() == 3) or is_compiling():
+    if first.training or not isinstance(first.self_attn, torch.nn.MultiheadAttention):
         return False
-    return not torch.is_grad_enabled() or _needs_no_gradient(stack.layers, x, padding)
+    if not (is_plain(x) and x.is_cpu and x.dim() == 3) or is_compiling():
+        return False
+    return not torch.is_grad_enabled() or not _wants_gradient(first, x)
 
 
 def _without_padding(stack: Any, x: Tensor, padding: Tensor) -> Tensor | None:
-    if not (is_plain_inference(x) and all(map(_may_be_skipped, stack.layers))):
-        return None
+    """None unless all the padding is on the right."""
     if not multihead.fits(stack.layers[0].self_attn, x, x, x, padding, None, False):
         return None
     real = padding.logical_not()
     if not can_read(real) or (real[:, 1:] > real[:, :-1]).any() or not real.any():
         return None
+    if not (is_plain_inference(x) and all(map(_may_be_skipped, stack.layers))):
+        for layer in stack.layers:  # torch would give them nested tensors, which no op takes
+            x = layer(x, src_mask=None, is_causal=False, src_key_padding_mask=~real)
+        return x.masked_fill(~real[..., None], 0)
     lengths = SeqLenInfo.from_lengths(real.sum(1))
 
     def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -218,11 +223,19 @@ def _may_be_skipped(layer: Any) -> bool:
     return _runs(layer, STOCK_ENCODER_LAYER) and _is_usual_encoder_layer(layer)
 
 
-def _needs_no_gradient(module: Any, *given: Any) -> bool:
-    if module.training or is_compiling():
+def _wants_gradient(layer: Any, *given: Any) -> bool:
+    tensors = itertools.chain(given, layer.parameters())
+    return any(getattr(each, "requires_grad", False) for each in tensors)
+
+
+def _is_frozen(layer: Any, *given: Any) -> bool:
+    """Whether no gradient can arise in it, not even from a hook or an activation of its user's."""
+    if layer.training or is_compiling() or functorch_active() or has_global_hooks():
         return False
-    tensors = itertools.chain(given, module.parameters())
-    return not any(getattr(each, "requires_grad", False) for each in tensors)
+    if _wants_gradient(layer, *given) or not _may_be_skipped(layer):
+        return False
+    has_wrappers = any(layer._modules[name]._modules for name in ("linear1", "linear2"))
+    return bool(_activation_code(layer)) and not has_wrappers
 
 
 def _is_usual_encoder_layer(layer: Any) -> bool:

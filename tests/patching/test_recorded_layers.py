@@ -243,6 +243,15 @@ def test_a_result_that_may_be_none_is_not_assumed():
         assert_close(ours(x), stock(x), **CLOSE)
 
 
+def test_an_argument_that_only_looks_optional_and_a_shape_that_is_handed_on():
+    _, gated = pair(lambda s, x, gate=None: rms(s, x) * F.silu(gate.float()))
+    _, shaped = pair(lambda s, x: (mlp(s, x), x.shape))
+    with torch.no_grad(), counted() as calls:
+        assert_close(gated(X, X.cos()), rms(gated, X) * F.silu(X.cos()), **CLOSE)
+        assert shaped(X)[1].numel() == X.numel()
+    assert calls == {"rms_norm": 1, "silu_and_mul": 1, "linear": 2}
+
+
 def test_a_setting_that_always_changes_stops_being_recorded(monkeypatch):
     monkeypatch.setattr(programs, "_MOST_FOR_A_LAYER", 2)
     stock, ours = pair(rms)

@@ -167,6 +167,26 @@ def test_hooks_and_overridden_blocks_run():
             hook.remove()
 
 
+@pytest.mark.parametrize(("make", "tolerance"), [(patch, 2e-5), (quantize, 0.1)])
+@torch.no_grad()
+def test_padding_gets_the_same_values_when_a_layer_has_a_hook(make, tolerance):
+    stock, seen = encoder(), []
+    ours = make(copy.deepcopy(stock))
+    ours.layers[1].linear1.register_forward_hook(lambda *_: seen.append(1))
+    got, want = (model(X, src_key_padding_mask=RIGHT) for model in (ours, stock))
+    assert_close(got, want, atol=tolerance, rtol=1e-4)
+    assert seen == [1]
+
+
+def test_a_hook_may_train_within_a_frozen_encoder():
+    stock, shift = encoder().requires_grad_(False), torch.zeros(32, requires_grad=True)
+    gradients = []
+    for model in (patch(copy.deepcopy(stock)), stock):
+        model.layers[1].linear2.register_forward_hook(lambda _, __, out: out + shift)
+        gradients += torch.autograd.grad(model(X).sin().sum(), shift)
+    assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
 @torch.no_grad()
 def test_torchs_tools_take_a_patched_encoder():
     stock = encoder()
@@ -186,5 +206,6 @@ def test_a_patched_encoder_compiles_whole():
 
 def test_describe_says_when_torchs_fast_path_serves():
     assert "left alone" not in describe(patch(encoder()))
+    assert re.search("Attention +2 +quantized_linear, flash", describe(quantize(encoder())))
     table = describe(patch(encoder(activation=nn.GELU("tanh"))))
     assert re.search("Linear +4 +left alone: torch's own fused layer", table)

@@ -160,7 +160,7 @@ def _confirmed(
         if (centered or bias is None) and not (gate is not None and (centered or offset))
     ]
     for trial, scale in enumerate((1.0, math.sqrt(eps), eps, 1e3)):
-        given = {
+        given: dict[Any, Any] = {
             step: _sample(sample_shape(step, trial % 2), seed) * (scale if step in inputs else 1)
             for seed, step in enumerate((*inputs, *held))
         }

@@ -28,7 +28,7 @@ from kernel_loader._patching.products import (
 from kernel_loader._patching.recording import formulas
 from kernel_loader._patching.recording.fusions import Fusion, Graph
 from kernel_loader._patching.recording.proxies import is_autocasting
-from kernel_loader._patching.recording.record import code_class, record
+from kernel_loader._patching.recording.record import FAILS, code_class, record
 from kernel_loader._patching.recording.steps import Kind, Step, Tape, is_constant, mapped
 from kernel_loader._patching.recording.writing import MISS, Guarded, Writer, guarded
 from kernel_loader.extensions.core.torch_private import has_global_hooks, jit_tracing
@@ -98,9 +98,19 @@ def usual_program(layer: Module) -> Program | None:
     dtype = next((t.dtype for t in own if t.dtype.is_floating_point), torch.float32)
     sizes = [t.shape[-1] for t in own if not t.is_nested and not is_lazy(t) and t.dim()]
     sizes += [size for size in vars(layer).values() if type(size) is int and 1 < size < 2**20]
+    width = next(iter(sizes), _WIDTH)
+    program = _at_some_rank(layer, count, width, dtype)
+    may_need_more = len(named) > count and named[count].default is None
+    if program and program.tape.doubt == FAILS and may_need_more:  # as in `gate=None`
+        other = _at_some_rank(layer, count + 1, width, dtype)
+        return other if other and other.fusions else program
+    return program
+
+
+def _at_some_rank(layer: Module, count: int, width: int, dtype: torch.dtype) -> Program | None:
     first = None
     for rows in ((2, 3), (2,), (2, 3, 2)):
-        sample = _Layout((*rows, next(iter(sizes), _WIDTH)), dtype).sample()
+        sample = _Layout((*rows, width), dtype).sample()
         program = _program_for(layer, (sample,) * count, {}, is_call=False)
         if program is None or program.fusions:
             return program
@@ -115,7 +125,7 @@ def activation_of(layer: Any) -> int | None:
     if not isinstance(layer, Module) or has_own_hooks(layer) or _is_wrapped(layer):
         return None
     program = _program_for(layer, _ANY_TENSOR, {}, is_call=False)
-    return program and program.activation
+    return program.activation if program else None
 
 
 def norm_of(layer: Module, x: Any) -> Norm | None:
@@ -126,7 +136,7 @@ def norm_of(layer: Module, x: Any) -> Norm | None:
         return None
     history, args = _histories.get(id(layer)), (x,)
     read = history and history.program.norm
-    found = read(layer, args, {}) if read else MISS
+    found: Any = read(layer, args, {}) if read else MISS
     if found is MISS and (program := _program_for(layer, args, {})) and program.norm:
         found = program.norm(layer, args, {})
     return None if found is MISS else found

@@ -73,7 +73,9 @@ class Tracer:
         if examples is None:
             return whole
         pairs = enumerate(zip(examples[0].shape, examples[1].shape, strict=True))
-        return tuple(size if size == other else whole[place] for place, (size, other) in pairs)
+        shape = _Shape(size if size == other else whole[place] for place, (size, other) in pairs)
+        shape.whole = whole
+        return shape
 
     def _examples(self, last: Step) -> list[torch.Tensor] | None:
         ancestry = last.ancestry()
@@ -90,6 +92,10 @@ class Tracer:
             for v in (0, 1)
         )
         return [evaluated(steps, sample)[last] for sample in samples]
+
+
+class _Shape(tuple[Any, ...]):
+    whole: "Proxy"  # what it is if handed on
 
 
 class Proxy:
@@ -144,6 +150,7 @@ def unwrapped(nest: Any) -> Any:
     """With steps in place of proxies."""
 
     def step_of(value: Any) -> Any:
+        value = value.whole if type(value) is _Shape else value
         if type(value) is Proxy:
             return value._step
         if not (is_constant(value) or value is ...):

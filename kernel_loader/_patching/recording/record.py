@@ -22,6 +22,7 @@ from kernel_loader._patching.recording.watch import Watch, is_pure
 RoleOf = Callable[[Module], Kind | None]
 Path = tuple[str, ...]
 
+FAILS = "does not run on a stand-in"
 _STORES = ("_parameters", "_buffers", "_modules")
 _MISSING = object()
 
@@ -36,7 +37,7 @@ def record(
     except Doubt as doubt:
         recorder.tape.doubt = str(doubt)
     except Exception:
-        recorder.tape.doubt = "does not run on a stand-in"
+        recorder.tape.doubt = FAILS
     return recorder.tape
 
 

@@ -64,7 +64,7 @@ class _Rules(Rules):
 
     def unwrapped(self, stock: type[Module]) -> tuple[Forward, frozenset[str]] | None:
         function, renamed = bare_forward(stock)
-        return function and (function, renamed)  # type: ignore[no-any-return]
+        return function and (function, renamed)
 
     def constant_tables(self) -> Iterable[Any]:
         with steps_aside("layers that look up their activation are not patched"):
