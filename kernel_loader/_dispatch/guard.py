@@ -1,6 +1,7 @@
 """Telling in one call whether tensors are laid out as earlier ones were. It keeps none of them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 
 from torch import Tensor
 
@@ -21,7 +22,7 @@ class Guard:
 
     def __init__(self, tensors: Sequence[Tensor], growing: Mapping[int, int] | None = None) -> None:
         self._count = len(tensors)
-        # The comparison alone, for a caller that tests the modes itself.
+        # The comparison alone, for a caller that tests the modes. A nested tensor would abort it.
         self.check: Callable[..., bool] | None = None
         if not (TensorGuards and is_unobserved(tensors)) or watcher():
             return
@@ -36,5 +37,7 @@ class Guard:
 
     def passes(self, tensors: Sequence[object]) -> bool:
         if is_traced() or dispatch_modes() or functorch_active() or watcher():
+            return False
+        if any(map(getattr, tensors, repeat("is_nested"), repeat(False))):
             return False
         return bool(self.check and len(tensors) == self._count and self.check(*tensors))

@@ -90,7 +90,8 @@ def make_plan(
         return None
     plan.require_modes(watches=not route.plain_torch, profiles=route.launcher is not None)
     steps = ["return None"] if declines else plan.call(contract, route)
-    body = [f"if not ({' and '.join(plan.conditions)}): return MISS", *steps]
+    test = f"    if not ({' and '.join(plan.conditions)}): return MISS"
+    body = ["try:", test, "except AttributeError: return MISS", *steps]  # for what is no tensor
     parameters = ", ".join(f"a{place}" for place in range(len(given)))
     return define(contract.op, parameters, body, MISS=MISS, **plan.constants)
 
@@ -134,6 +135,7 @@ class _Writer:
         distinct = [*firsts.values()]
         free = {place: growing[each] for place, each in enumerate(distinct) if each in growing}
         check = Guard([self._tensors[spelled] for spelled in distinct], free).check
+        self.conditions += [f"not {spelled}.is_nested" for spelled in distinct]
         self.conditions.append(f"{self._constant(check)}({', '.join(distinct)})")
         if growth and growing:
             lengths = " == ".join(f"{each}.shape[{int(dim)}]" for each, dim in growing.items())

@@ -24,7 +24,6 @@ NO_ACTIVATION, RELU, SILU, GELU, TANH_GELU = range(5)
 LINEAR_CLASSES: dict[type, bool] = {torch.nn.Linear: False}
 
 _ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
-_NO_NORM = (None, None, None, 1e-6)
 _forwards = {kind: kind.forward for kind in (torch.nn.Linear, QuantizedLinear)}  # as first seen
 
 
@@ -114,7 +113,7 @@ def _fused(
     norm: Norm | None,
 ) -> Sequence[Tensor] | None:
     given = (x, weights, biases, _ACTIVATIONS[activation], gated, residual)
-    before = _NO_NORM if norm is None else ("layer" if norm.centered else "rms", *norm[:3])
+    before = () if norm is None else ("layer" if norm.centered else "rms", *norm[:3])
     return call_kernel("fused_linear", *given, *before)  # type: ignore[no-any-return]
 
 

@@ -52,6 +52,7 @@ TENSORS = {
     "parameter": lambda: torch.nn.Parameter(X.clone()),
     "negated": lambda: torch._neg_view(X),
     "sparse": lambda: X.to_sparse(),
+    "nested": lambda: torch.nested.nested_tensor([*X]),
     "meta": lambda: X.to("meta"),
     "none": lambda: None,
     "number": lambda: 1.0,
@@ -82,6 +83,15 @@ def outcome(kernel, x, y, alpha, mode):
         return repr(error)
     values = None if out.is_meta else repr(out.tolist())
     return values, out.dtype, out.shape, out.requires_grad, type(out.grad_fn).__name__
+
+
+def test_a_nested_tensor_is_refused_after_a_plan():
+    declare()
+    kernel = load()
+    for given in ((X, "nested"), ("nested", X)):
+        kernel(X, X + 1)
+        with pytest.raises(TypeError, match="nested"):
+            kernel(*(each if each is X else TENSORS[each]() for each in given))
 
 
 def test_earlier_calls_never_change_an_answer():
