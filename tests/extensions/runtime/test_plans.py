@@ -88,10 +88,10 @@ def outcome(kernel, x, y, alpha, mode):
 def test_a_nested_tensor_is_refused_after_a_plan():
     declare()
     kernel = load()
-    for given in ((X, "nested"), ("nested", X)):
+    for pair in ((X, "nested"), ("nested", X)):
         kernel(X, X + 1)
         with pytest.raises(TypeError, match="nested"):
-            kernel(*(each if each is X else TENSORS[each]() for each in given))
+            kernel(*(each if each is X else TENSORS[each]() for each in pair))
 
 
 def test_earlier_calls_never_change_an_answer():
