@@ -1,13 +1,38 @@
 """Huge pages for memory that kernels stream through, which spares a page walk every 4 KiB."""
 
-import ctypes
+import contextlib
 import mmap
+import threading
+import weakref
 
-_HUGE_PAGE = 2 << 20
+import torch
+from torch import Tensor
+
+_LEAST_BYTES, _SLAB_BYTES = 32 << 10, 64 << 20
 
 
-def prefer_huge_pages(address: int, size: int) -> None:
-    """Call it before the memory is first written. It is a hint, which Linux alone takes."""
-    begin, end = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + size) // _HUGE_PAGE * _HUGE_PAGE
-    if begin < end and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), advice)
+class _Slab(threading.local):
+    """Most weights are smaller than a huge page, so they share one mapping."""
+
+    memory: mmap.mmap | None = None
+    used = 0
+
+
+_slab = _Slab()
+
+
+def bytes_on_huge_pages(size: int) -> Tensor:
+    """Unwritten CPU memory with a storage of its own. Linux alone has such pages."""
+    if size < _LEAST_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory, start = _slab.memory, _slab.used
+    if memory is None or start + length > len(memory):
+        memory, start = mmap.mmap(-1, max(length, _SLAB_BYTES), mmap.MAP_PRIVATE), 0
+        with contextlib.suppress(OSError):  # a kernel that was built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    _slab.memory, _slab.used = memory, start + length
+    view = memoryview(memory)[start : start + size]
+    # Its neighbours keep the mapping alive, so it gives back its own pages.
+    weakref.finalize(view, memory.madvise, mmap.MADV_DONTNEED, start, length).atexit = False
+    return torch.frombuffer(view, dtype=torch.uint8)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernel_loader.extensions.core.arguments import FLOAT_DTYPES, check_dtype
 from kernel_loader.extensions.core.modes import can_read
-from kernel_loader.extensions.runtime.pages import prefer_huge_pages
+from kernel_loader.extensions.runtime.pages import bytes_on_huge_pages
 from kernel_loader.extensions.shared.blocks.encoding import ENCODERS
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS, pack, unpack
 
@@ -165,7 +165,7 @@ def empty_packed(format: str, outputs: int, inputs: int, device: torch.device | 
     shape = (-(-outputs // PANEL_ROWS), inputs // values, PANEL_ROWS * size)
     packed = torch.empty(shape, dtype=torch.uint8, device=device)
     if packed.is_cpu and can_read(packed):
-        prefer_huge_pages(packed.data_ptr(), packed.numel())
+        return bytes_on_huge_pages(packed.numel()).view(shape)
     return packed
 
 

@@ -23,17 +23,25 @@ struct Partials {
 // How the work is cut. The parts depend on the shapes alone, so the thread count changes no bit.
 struct Plan {
   int64_t rows, parts, heads_per_task, head_groups;
+  double work;
   Steps k, v;
 
   Plan(const Problem& p, const Extent& extent)
-      : rows(extent.queries * p.group()), k(p.dim()), v(p.value_dim()) {
+      : rows(extent.queries * p.group()),
+        work(extent.work * (1 + 4.0 / rows)),
+        k(p.dim()),
+        v(p.value_dim()) {
     // Where a token's heads lie together, a task takes them together and so reads in order.
     const bool interleaved = p.k.stride[2] < p.k.stride[1];
     const int64_t streams = p.sequences() * (interleaved ? 1 : p.kv_heads());
     const int64_t keys = lesser(extent.keys, p.left + p.right + extent.queries);
     parts = greater<int64_t>(1, lesser(keys / 256, ceil_div(64, streams)));
-    const int64_t wanted = p.runtime.threads > 1 ? 4 * p.runtime.threads : 1;
-    heads_per_task = interleaved ? ceil_div(p.kv_heads(), ceil_div(wanted, streams * parts)) : 1;
+    // A few tasks must come in pairs, or one thread has twice the other's work.
+    const int64_t tasks = streams * parts;
+    parts += tasks % 2 && tasks < 16 && keys >= 2 * kDecodeBlock && work >= kLeastParallelWork;
+    // Reading some heads of each token is slow, so they are split only for idle threads.
+    const int64_t groups = ceil_div(p.runtime.threads, streams * parts);
+    heads_per_task = interleaved ? ceil_div(p.kv_heads(), groups) : 1;
     head_groups = ceil_div(p.kv_heads(), heads_per_task);
   }
 
@@ -344,9 +352,9 @@ Error decode_as(const Problem& p, const Extent& extent) {
   const Partials partials = take_partials(shared, plan, shared_rows);
 
   const int64_t tasks = p.sequences() * plan.parts * plan.head_groups;
-  const double work = extent.work * (1 + 4.0 / plan.rows);
+  const int64_t bytes = needed.bytes();
   const Error error =
-      parallel_tasks(p.runtime, tasks, work, needed.bytes(), [&](int64_t task, char* memory) {
+      parallel_tasks(p.runtime, tasks, plan.work, bytes, [&](int64_t task, char* memory) {
         const int64_t first_head = task % plan.head_groups * plan.heads_per_task;
         const Range heads{first_head, lesser(first_head + plan.heads_per_task, p.kv_heads())};
         const int64_t part = task / plan.head_groups % plan.parts;
