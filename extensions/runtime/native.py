@@ -49,21 +49,16 @@ DTYPES = ("float32", "bfloat16", "float16", "bool", "int32", "int64", "float64",
 _ACCESSORS = ("dim", "sizes", "strides", "dtype", "data_ptr")
 _REARRANGE = b"rearrange"
 
-_forked = False
+_threads: list[Callable[[], int]] = [torch.get_num_threads]  # swapped in a forked child
 _listeners: dict[int, Function] = {}  # by thread
 
 
 def _note_fork() -> None:
-    global _forked
-    _forked = True  # unless fork.py could end the pool, waiting for its threads would hang
+    _threads[0] = lambda: 1  # unless fork.py could end the pool, waiting for it would hang
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
-
-
-def _threads() -> int:
-    return 1 if _forked else torch.get_num_threads()
 
 
 @functools.cache
@@ -175,7 +170,7 @@ def _as_function(
     required = [field for field in given if field not in optional]
     parameters = ", ".join([*required, *(f + defaults[f] for f in given if f in optional)])
     values = [f"0 if {f} is None else {f}.{HANDLE}" if f in tensors else f for f in fields]
-    launch = f"_error = _entry(_pack(_host, _letters, _threads(), {', '.join(values)}))"
+    launch = f"_error = _entry(_pack(_host, _letters, _threads[0](), {', '.join(values)}))"
     body = [launch]
     if streams:
         body = [

@@ -1,7 +1,6 @@
 """Telling in one call whether tensors are laid out as earlier ones were. It keeps none of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
 
 from torch import Tensor
 
@@ -16,13 +15,13 @@ from kernel_loader.extensions.core.torch_private import (
 class Guard:
     """It compares types, dtypes, devices, shapes, strides, lazy negation and autocast.
 
-    It refuses a tensor that is given twice. `growing` frees one dimension, and the strides, of the
-    tensors at those places.
+    It refuses a tensor that is given twice, and must not be given a nested one: torch would abort.
+    `growing` frees one dimension, and the strides, of the tensors at those places.
     """
 
     def __init__(self, tensors: Sequence[Tensor], growing: Mapping[int, int] | None = None) -> None:
         self._count = len(tensors)
-        # The comparison alone, for a caller that tests the modes. A nested tensor would abort it.
+        # The comparison alone, for a caller that tests the modes itself.
         self.check: Callable[..., bool] | None = None
         if not (TensorGuards and is_unobserved(tensors)) or watcher():
             return
@@ -36,8 +35,7 @@ class Guard:
         self.check = guards.check
 
     def passes(self, tensors: Sequence[object]) -> bool:
+        """For parameters, with their gradients and states."""
         if is_traced() or dispatch_modes() or functorch_active() or watcher():
-            return False
-        if any(map(getattr, tensors, repeat("is_nested"), repeat(False))):
             return False
         return bool(self.check and len(tensors) == self._count and self.check(*tensors))

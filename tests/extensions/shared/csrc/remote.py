@@ -136,7 +136,7 @@ def session_on(name, folder):
     ):
         patch.setattr(CpuExtension, "build_jit", lambda ext: target.build(_widest(ext, target.isa)))
         patch.setattr(native.NativeLibrary, "_find", lambda *both: runner.find(*both))
-        patch.setattr(native, "_threads", lambda: 3)
+        patch.setattr(native, "_threads", [lambda: 3])
         yield runner
     assert runner.calls, "no kernel ran on the target"
 
