@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from torch.nn import Embedding, Linear, Parameter
 
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
-from kernel_loader.nn._adapter_copies import watch_for_copies
+from kernel_loader.nn._adapters import watch_for_adapters
 from kernel_loader.nn._frozen_weight import FrozenWeight
 from kernel_loader.nn._layer_weight import LayerWeight, TracedWeight
 from kernel_loader.nn._read_only import refuse_write
@@ -25,6 +25,7 @@ class BlockLayer(torch.nn.Module):
     _float_class: type = Linear  # what it turns back into
     _dtype = torch.float32  # that of the float weight, had it stayed
     _tied: Sequence["BlockLayer"] = ()  # every layer on these blocks, if there are several
+    _adapters: Sequence[Any] = ()  # around it, if its float weight would be transposed
     _multiplies = False  # whether its own `forward` computes the product from `weight`
 
     def _sizes(self) -> tuple[int, int]:
@@ -32,7 +33,7 @@ class BlockLayer(torch.nn.Module):
 
     def _hold(self, weight: QuantizedWeight) -> None:
         """Puts it, and the layers that are tied to it, on these blocks."""
-        watch_for_copies()
+        watch_for_adapters()
         for layer in self._tied or [self]:
             layer.format = weight.format
             layer._buffers["_packed"] = weight._packed  # a buffer, so that `to` moves it
@@ -50,6 +51,10 @@ class BlockLayer(torch.nn.Module):
         for layer in self._tied or [self]:
             others = {name: p for name, p in layer._parameters.items() if name != "weight"}
             layer._parameters = {"weight": frozen, **others}
+
+    def _note_adapter(self, adapter: torch.nn.Module) -> None:
+        if is_transposed(self._float_class):
+            self._adapters = [*self._adapters, adapter]
 
     def _blocks(self) -> QuantizedWeight:
         return QuantizedWeight._of(self._packed, self.format, *self._sizes())
@@ -114,8 +119,10 @@ class BlockLayer(torch.nn.Module):
             frozen: Any = self._parameters["weight"]
             weight: Parameter = frozen.become(values, requires_grad)
         for layer in self._tied or [self]:
+            for adapter in layer._adapters:
+                adapter.fan_in_fan_out = True  # or it would merge its transpose
             layer.__class__ = layer._float_class
-            for name in ("format", "_dtype", "_tied", "_float_class"):
+            for name in ("format", "_dtype", "_tied", "_adapters", "_float_class"):
                 vars(layer).pop(name, None)
             layer._buffers = {n: b for n, b in layer._buffers.items() if n not in _OWN_BUFFERS}
             layer._non_persistent_buffers_set -= _OWN_BUFFERS

@@ -75,6 +75,8 @@ def to_floats(model: Module) -> None:
     has_adapters = hasattr(model, "peft_config")  # under which the base stays frozen
     layer: Any
     for layer in model.modules():
+        if isinstance(base := layer._modules.get("base_layer"), BlockLayer):
+            base._note_adapter(layer)  # which a pickle of 0.1.0 does not hold
         if isinstance(layer, BlockLayer):
             layer._to_floats(requires_grad=not has_adapters)
         vars(layer).pop(NOT_QUANTIZED, None)
@@ -82,7 +84,3 @@ def to_floats(model: Module) -> None:
         if isinstance(layer, ProjectedAttention):
             unpatch_layer(layer)
             drop_projections(layer)
-        # An adapter that was put on the quantized layer must now merge into a transposed weight.
-        base = type(layer._modules.get("base_layer"))
-        if hasattr(layer, "fan_in_fan_out") and is_plain_linear(base) and is_transposed(base):
-            layer.fan_in_fan_out = True

@@ -165,6 +165,15 @@ def test_lora_gets_the_float_models_gradients_and_merges_after_dequantize(family
     torch.testing.assert_close(logits(merged), logits(adapted[1]), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("handed_on", [copy.deepcopy, lambda model: model], ids=["copy", "itself"])
+def test_lora_merges_into_a_transposed_layer_that_was_unfrozen(handed_on):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["attn.c_proj"], init_lora_weights=False)  # square
+    model = handed_on(peft.get_peft_model(quantize(tiny("gpt2")), config)).eval()
+    want = logits(model.requires_grad_(True))
+    torch.testing.assert_close(logits(model.merge_and_unload()), want, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings")
 @pytest.mark.parametrize(
     ("family", "saved"),
