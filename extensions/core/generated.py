@@ -43,7 +43,7 @@ def _places(function: Function) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=512)
 def _compiled(source: str) -> Function:
-    scope: dict[str, Any] = {}
+    scope: dict[str, Any] = {"__name__": __name__}
     exec(compile(source, "<kernel-loader>", "exec"), scope)
     make: Function = scope["make"]
     return make

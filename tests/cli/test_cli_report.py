@@ -45,7 +45,7 @@ def test_text_fits_80_columns_and_marks_the_winner(cli):
 def test_text_leads_with_the_winner_and_gathers_absent_hardware(cli):
     register("absent", priority=200, is_available=lambda self: False)
     register("unsuited", priority=150, assert_compatible=lambda self: 1 / 0)
-    lines = cli().out.partition("\nflash_attention\n")[2].partition("\ngelu_and_mul\n")[0]
+    lines = cli().out.partition("\nflash_attention\n")[2].partition("\nfused_linear\n")[0]
     first, second, *_, last = lines.splitlines()
     assert first.startswith("* flash_attention_") and "flash_attention_unsuited" in second
     assert last.startswith("  no hardware here for flash_attention_absent, ")

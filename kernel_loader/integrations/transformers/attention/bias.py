@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernel_loader._dispatch.mask_notes import once_for_a_pass
@@ -10,7 +11,8 @@ from kernel_loader.extensions.core.modes import is_traced
 from kernel_loader.extensions.core.torch_private import functorch_active
 from kernel_loader.extensions.ops.attention.adapters.bias import as_bias
 
-_GPUS = ("cuda",)
+# On AMD's, each call scans its mask for empty rows, which takes longer in a bias.
+_GPUS = () if torch.version.hip else ("cuda",)
 
 
 def for_every_layer(layer: Any, mask: Tensor, q: Tensor, keys: int) -> Tensor:

@@ -193,7 +193,7 @@ def test_one_row_goes_from_its_plan_to_the_kernel():
         linear(x, weight, weight[:, 0])
     finally:
         sys.setprofile(None)
-    assert entered[entered.index("linear") :] == ["linear", "forward", "_threads"]
+    assert entered[entered.index("linear") :] == ["linear", "forward"]
 
 
 @needs_onednn

@@ -122,7 +122,7 @@ def test_the_layer_runs_trains_its_bias_and_survives_casts():
 
     assert calls.counts == {"quantized_linear_cpu": 1}
     assert (out - stock(x)).norm() < 0.02 * out.norm()
-    assert [p.grad.tolist() for p in layer.parameters()] == [[70.0] * 40]
+    assert [p.grad.tolist() for p in layer.parameters() if p.requires_grad] == [[70.0] * 40]
     assert_close(x.grad, layer.weight.dequantize().sum(0).expand_as(x))
     assert (layer.bfloat16()(x.bfloat16()) - out).norm() < 0.02 * out.norm()
     assert layer.to("meta")(x.bfloat16().to("meta")).shape == (70, 40)
