@@ -14,6 +14,7 @@ from kernel_loader._replay.tape import NotReplayableError
 # qualified names of hooks that do nothing in a call that they let through.
 TESTED_PACKAGES = {"torch", "kernel_loader", "typing_extensions", *sys.stdlib_module_names}
 IDLE_HOOKS: set[str] = set()
+_COMPILED = "__compiled_fn"  # torch.compile leaves its graphs among a file's globals
 
 
 def require_no_hooks(model: Module) -> None:
@@ -29,7 +30,8 @@ def require_no_hooks(model: Module) -> None:
 def require_tested_code(snapshot: Snapshot) -> None:
     layers = [kind for kind in snapshot.classes if issubclass(kind, Module)]
     tables = [*snapshot.scopes, *map(vars, layers)]
-    functions = (each for table in tables for each in table.values() if type(each) is FunctionType)
+    members = (v for table in tables for name, v in table.items() if _COMPILED not in str(name))
+    functions = (each for each in members if type(each) is FunctionType)
     for code in (*layers, *snapshot.callables, *functions):
         if not TESTED_PACKAGES.issuperset(_packages_of(code)):
             raise NotReplayableError(f"{_name_of(code)} is not code that we know; see replay=True")

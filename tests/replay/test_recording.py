@@ -173,7 +173,8 @@ def test_only_known_code_is_replayed_unless_asked():
     assert "replay=True" in describe(patch(own))
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
     ours, plain = twins(encoder.eval())
-    assert {(each.native_calls, each.torch_calls) for each in compared(ours, plain)} == {(1, 0)}
+    ran = compared(ours, plain)
+    assert {(each.native_calls, each.torch_calls) for each in ran} == {(1, 0)}, describe(ours)
     assert "replayed, for 1 kind of call" in describe(ours)
     with pytest.raises(TypeError, match="replay must be True, False or None"):
         patch(encoder, replay="yes")

@@ -14,7 +14,7 @@ from kernel_loader.extensions.core.call import Facts
 from kernel_loader.extensions.core.rows import check_rows, row_features, widened
 from kernel_loader.extensions.ops.fused import FUSED_LINEAR
 from kernel_loader.extensions.runtime.launcher import only_passes_on
-from kernel_loader.extensions.shared.blocks.formats import Name
+from kernel_loader.extensions.shared.blocks.formats import NUMBERS
 from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products.checks import check_projection, product_facts
@@ -25,6 +25,8 @@ Weight = Tensor | QuantizedWeight
 
 _MOST_WEIGHTS = 3
 _FLOATS = -1  # in place of a format's number
+_NORM_CODES = {name: code for code, name in enumerate((None, *get_args(Norm)))}
+_ACTIVATION_CODES = {name: code for code, name in enumerate((None, *get_args(Activation)))}
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
@@ -167,12 +169,12 @@ def _multiply(
     operands: list[Any] = []
     for weight, bias in zip(weights, biases or [None] * len(weights), strict=True):
         if isinstance(weight, QuantizedWeight):
-            operands += (weight._packed, bias, get_args(Name).index(weight.format), weight.shape[0])
+            operands += (weight._packed, bias, NUMBERS[weight.format], weight.shape[0])
         else:
             operands += (weight, bias, _FLOATS, weight.shape[0])
     operands += (None, None, _FLOATS, 0) * (_MOST_WEIGHTS - len(weights))
-    before = (norm_weight, norm_bias, (None, *get_args(Norm)).index(norm), eps)
-    after = ((None, *get_args(Activation)).index(activation), gated, residual)
+    before = (norm_weight, norm_bias, _NORM_CODES[norm], eps)
+    after = (_ACTIVATION_CODES[activation], gated, residual)
     return tuple(kernels.forward(x, *before, *after, *operands)[: len(weights) - gated])
 
 

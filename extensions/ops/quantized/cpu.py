@@ -1,7 +1,6 @@
 """The launches on quantized weights. Backward unpacks a slab of the weight at a time."""
 
 import math
-from typing import get_args
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from kernel_loader.extensions.core.autocast import without_autocast
 from kernel_loader.extensions.core.indices import OutOfRange
 from kernel_loader.extensions.runtime.native import NativeLibrary
-from kernel_loader.extensions.shared.blocks.formats import PANEL_ROWS, Name
+from kernel_loader.extensions.shared.blocks.formats import NUMBERS, PANEL_ROWS, Name
 from kernel_loader.extensions.shared.blocks.weight import slabs
 from kernel_loader.extensions.shared.products.onednn import onednn_product, onednn_wins
 
@@ -22,7 +21,7 @@ class QuantizedRows:
 
     def forward(self, ids: Tensor, packed: Tensor, format: Name, count: int, out: Tensor) -> None:
         try:
-            self._look_up(ids, packed, get_args(Name).index(format), count, out)
+            self._look_up(ids, packed, NUMBERS[format], count, out)
         except ValueError as error:
             raise OutOfRange(f"{error}, which has {count} rows") from None
 
@@ -40,7 +39,7 @@ class QuantizedProduct:
             for panels, rows in slabs(outputs, inputs) if total.numel() else ():
                 slab, part = packed[panels], grads[:, rows].float()
                 values = total.new_empty(inputs, len(slab) * PANEL_ROWS)
-                self._dequantize(packed=slab, format=get_args(Name).index(format), out=values)
+                self._dequantize(packed=slab, format=NUMBERS[format], out=values)
                 values = values[:, : part.shape[1]]
                 if onednn_wins(part, values):
                     flat += onednn_product(part, values)

@@ -5,13 +5,14 @@ the panel's other rows, so that a kernel loads one vector with a row in each lan
 """
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 Name = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"]
+NUMBERS = {name: number for number, name in enumerate(get_args(Name))}  # as the kernels know them
 
 PANEL_ROWS = 32
 

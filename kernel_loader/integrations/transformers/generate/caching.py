@@ -8,6 +8,8 @@ from torch.compiler import is_compiling
 from transformers import GenerationMixin
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
+from kernel_loader._replay.snapshot import REPLAY
+from kernel_loader.integrations.transformers.configs import NAME
 from kernel_loader.integrations.transformers.generate.cache import grow_in_place
 from kernel_loader.integrations.transformers.generate.switch import SAMPLES
 from kernel_loader.integrations.transformers.probing import require
@@ -27,7 +29,7 @@ def install() -> None:
 def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def _prepare_cache_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if SAMPLES not in vars(self) or _is_compiled(self) or self.device.type != "cpu":
+        if SAMPLES not in vars(self) or _is_compiled(self) or not _takes_strided_keys(self):
             return stock(self, *args, **kwargs)
         inputs = next((each for each in (*args, *kwargs.values()) if type(each) is dict), {})
         given = [value for value in inputs.values() if isinstance(value, _CACHES)]
@@ -46,6 +48,13 @@ def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _swap_layers(cache: Any) -> None:
     if type(cache) is DynamicCache and not cache.offloading:
         grow_in_place(cache)
+
+
+def _takes_strided_keys(model: Any) -> bool:
+    """The stock cache gives contiguous keys, which a model's own attention may count on."""
+    config, replay = model.config.get_text_config(decoder=True), vars(model).get(REPLAY)
+    is_known = type(config).__module__.startswith("transformers.") or (replay and replay.any_code)
+    return bool(is_known and config._attn_implementation == NAME and model.device.type == "cpu")
 
 
 def _is_compiled(model: Any) -> bool:
