@@ -138,6 +138,7 @@ class _Slots:
 def _scopes(classes: Iterable[type]) -> Iterator[dict[str, Any]]:
     """The globals in which tools replace the functions that layers call."""
     yield vars(torch.nn.functional)
+    yield vars(torch.backends.mha)  # its switch decides what padded positions hold
     for kind in classes:
         module = sys.modules.get(kind.__module__)
         is_layer = issubclass(kind, Module) and kind is not Module and "forward" in vars(kind)
