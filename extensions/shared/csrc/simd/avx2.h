@@ -39,6 +39,12 @@ KL_INLINE Vec repeat_four(const void* from) {
   return _mm256_broadcast_ps(static_cast<const __m128*>(from));  // needs no alignment
 }
 
+// Each byte of `a` times the sign of that of `b`. AVX-512 has no such instruction.
+#define KL_BYTE_SIGNS 1
+KL_INLINE IVec with_byte_signs(IVec a, IVec b) {
+  return IVec(_mm256_sign_epi8(__m256i(a), __m256i(b)));
+}
+
 // As in avx512.h.
 KL_INLINE IVec multiply_byte_pairs(IVec a, IVec b) {
   return IVec(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));

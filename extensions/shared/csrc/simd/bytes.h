@@ -81,6 +81,29 @@ struct ByteDots {
   }
 };
 
+#if defined(KL_BYTE_SIGNS)
+// AVX2 alone can move a weight's sign to x, which leaves fewer sums to keep and to finish.
+template <>
+struct ByteDots<8> {
+  struct Weights {
+    IVec sizes, signs;
+  };
+  using Sum = IVec;
+  static constexpr int kBias = 0;
+
+  static KL_INLINE Weights prepare(UVec weights) {
+    return {with_byte_signs(IVec(weights), IVec(weights)), IVec(weights)};
+  }
+  static KL_INLINE Sum start(IVec sums) { return sums; }
+  static KL_INLINE void add(Sum& sum, const Weights& weights, IVec x, int) {
+    const IVec pairs = multiply_byte_pairs(weights.sizes, with_byte_signs(x, weights.signs));
+    sum += multiply_short_pairs(pairs, IVec{} + 0x10001);
+    pin(sum);
+  }
+  static KL_INLINE IVec finish(Sum sum) { return sum; }
+};
+#endif
+
 #elif defined(KL_ARM_BYTES) && defined(__ARM_FEATURE_DOTPROD)
 
 template <int kBits>
