@@ -7,13 +7,14 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from torch.nn import Module
 
 LIBRARIES = ("transformers", "diffusers", "timm", "sentence_transformers")
 Forward = Callable[..., Any]
+_Kind = TypeVar("_Kind", bound=Module)
 
 
 class Replacement(NamedTuple):
@@ -81,6 +82,14 @@ def models_of(model: object) -> dict[str, Module]:
         kind = type(model).__name__
         raise TypeError(f"model must be a torch.nn.Module or a pipeline, not {kind}")
     return {name: part for name, part in components.items() if isinstance(part, Module)}
+
+
+def outermost(module: Module, kind: type[_Kind]) -> Iterator[_Kind]:
+    if isinstance(module, kind):
+        yield module
+    else:
+        for child in module.children():
+            yield from outermost(child, kind)
 
 
 def libraries_of(model: Module) -> list[str]:

@@ -6,7 +6,7 @@ layer's format. Those bytes never have the float weight's shape, so a library al
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,19 +30,10 @@ from kernel_loader.nn._attention import (
 from kernel_loader.nn._blocks import BlockLayer, format_in
 
 METHOD: Any = "kernel_loader"  # the name that checkpoints hold
-_Kind = TypeVar("_Kind", bound=Module)
 
 
 def checked_formats(formats: Mapping[str, str]) -> dict[str, str]:
     return {name: format_named(format, FORMATS) for name, format in formats.items()}
-
-
-def outermost(module: Module, kind: type[_Kind]) -> Iterator[_Kind]:
-    if isinstance(module, kind):
-        yield module
-    else:
-        for child in module.children():
-            yield from outermost(child, kind)
 
 
 def is_ours(config: Any) -> bool:

@@ -10,6 +10,7 @@ from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch.nn import Module
 
+from kernel_loader._patching.libraries import outermost
 from kernel_loader._patching.patch import patch
 from kernel_loader._patching.quantizing.checkpoints import (
     METHOD,
@@ -18,7 +19,6 @@ from kernel_loader._patching.quantizing.checkpoints import (
     checked_formats,
     checkpoint_of,
     needs_our_save,
-    outermost,
     replaced,
 )
 from kernel_loader._patching.quantizing.layers import formats_of, to_floats

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.nn import Module
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from kernel_loader._stored import stored
 
@@ -25,14 +25,6 @@ Choices = dict[str, Any]
 def require_field(field: str) -> None:
     if field not in vars(PreTrainedConfig()):
         raise ImportError(f"a config has no {field}")
-
-
-def outermost_models(module: Module) -> Iterator[Module]:
-    if isinstance(module, PreTrainedModel):
-        yield module
-    else:
-        for child in module.children():
-            yield from outermost_models(child)
 
 
 def with_parts(config: Any) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from torch.compiler import is_compiling
 from torch.nn import Module
 
+from kernel_loader._patching.routing import BOUND_FORWARDS
 from kernel_loader._replay.snapshot import REPLAY
 from kernel_loader._stored import stored
 from kernel_loader.integrations.transformers.attention.code import drops_keywords
@@ -23,7 +24,6 @@ from kernel_loader.integrations.transformers.replaying import replayed
 FUSED_LOSS = "_kernel_loader_fused_loss"
 SKIPS_PADDING = "_kernel_loader_skips_padding"  # on each model that may; pickles hold it
 _REASONS = {FUSED_LOSS, REPLAY, SKIPS_PADDING}  # to keep the subclass
-_BOUND_FORWARDS = ("forward", "_old_forward")  # where accelerate and `kernels` keep the method
 
 
 def stock_class(model: Module) -> Any:
@@ -58,7 +58,7 @@ def new_wrapped_model(stock: Any) -> Module:
 def _holds(model: Module, kind: Any) -> list[str]:
     """The attributes in which the instance keeps this class's `forward`."""
     method = MethodType(kind.forward, model)
-    return [name for name in _BOUND_FORWARDS if vars(model).get(name) == method]
+    return [name for name in BOUND_FORWARDS if vars(model).get(name) == method]
 
 
 def _swap_class(model: Module, new: Any) -> bool:

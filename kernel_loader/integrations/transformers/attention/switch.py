@@ -5,11 +5,11 @@ from typing import Any
 from torch.nn import Module
 from transformers import PreTrainedModel
 
+from kernel_loader._patching.libraries import outermost
 from kernel_loader.integrations.transformers.attention.coverage import refusal, tell_if_unserved
 from kernel_loader.integrations.transformers.configs import (
     ATTENTION,
     NAME,
-    outermost_models,
     own_configs,
     with_parts,
     withdraw_choice,
@@ -25,9 +25,9 @@ _FORMER_ATTENTION = "_kernel_loader_former_attention"  # pickles of 0.1.0 hold i
 
 
 def switch_attention(model: Module) -> None:
-    for outermost in outermost_models(model):
-        own_configs(outermost)
-        _switch(outermost)
+    for top in outermost(model, PreTrainedModel):
+        own_configs(top)
+        _switch(top)
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and needs_to_hand_down(part):
             wrap_class(part)

@@ -4,8 +4,10 @@ import inspect
 from typing import Any
 
 from torch.nn import Module
+from transformers import PreTrainedModel
 from transformers.integrations import moe
 
+from kernel_loader._patching.libraries import outermost
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES
 from kernel_loader.extensions.core.autocast import autocast_dtype
 from kernel_loader.extensions.core.modes import is_traced, watcher
@@ -17,7 +19,6 @@ from kernel_loader.extensions.core.torch_private import (
 from kernel_loader.integrations.transformers.configs import (
     EXPERTS,
     NAME,
-    outermost_models,
     own_configs,
     require_field,
 )
@@ -54,7 +55,7 @@ def switch_experts(model: Module) -> None:
     layers: list[Any] = [layer for layer in model.modules() if _is_experts(layer)]
     if missing := [flag for layer in layers for flag in _FLAGS if not hasattr(layer, flag)]:
         raise ImportError(f"a layer of experts has no {missing[0]}")
-    models = list(outermost_models(model))
+    models = list(outermost(model, PreTrainedModel))
     inside = {module for each in models for module in each.modules()}
     for owner in (*models, *(layer for layer in layers if layer not in inside)):
         own_configs(owner)

@@ -17,9 +17,9 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import ModelOutput
 
 from kernel_loader._dispatch.warn import warn_once
+from kernel_loader._patching.libraries import outermost
 from kernel_loader.extensions.core.modes import is_traced, watcher
 from kernel_loader.extensions.core.torch_private import constant_result, functorch_active
-from kernel_loader.integrations.transformers.configs import outermost_models
 from kernel_loader.integrations.transformers.loss.head import (
     UnfusableError,
     deferring,
@@ -34,7 +34,7 @@ require("transformers:PreTrainedModel.loss_function")
 
 
 def fuse_loss(model: Module) -> None:
-    for module in list(outermost_models(model)) or [model]:
+    for module in list(outermost(model, PreTrainedModel)) or [model]:
         if FUSED_LOSS in vars(module):
             continue
         obstacle = ""

@@ -3,7 +3,8 @@
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from kernel_loader._patching.quantizing.checkpoints import check_no_other_quantizer, outermost
+from kernel_loader._patching.libraries import outermost
+from kernel_loader._patching.quantizing.checkpoints import check_no_other_quantizer
 from kernel_loader._patching.quantizing.rules import QuantizingRules
 from kernel_loader.integrations.transformers.probing import steps_aside
 from kernel_loader.integrations.transformers.quantized.saving import wrap_save_pretrained
