@@ -4,7 +4,7 @@
 // A format gives one group of 32 weights at a time: weight = scale * (code - kOffset) + least.
 #pragma once
 
-#include "shared/csrc/simd/vec.h"
+#include "shared/csrc/simd/bytes.h"
 
 namespace kl::KL_ISA {
 
@@ -107,6 +107,20 @@ struct Q6_K : PlainFormat {
   }
 };
 
+// A power of two, and floats of four bits, which a table makes whole and positive.
+struct Mxfp4 : PlainFormat {
+  static constexpr int kBytes = 17, kBits = 5, kOffset = 12;
+
+  static KL_INLINE UVec codes(Blocks blocks, int, int quad) {
+    static constexpr uint8_t kCodes[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return look_up_bytes(kCodes, bits_of_bytes<4>(blocks.word(1 + quad % 4 * 4), quad / 4 * 4));
+  }
+  // The least exponent gives 0, and not 2^-128.
+  static KL_INLINE Vec scale(Blocks blocks, int, int) {
+    return Vec((load_bytes(blocks.panel + blocks.first_row) & 255) << 23) * 0.5f;
+  }
+};
+
 // Calls `body(Format{})`. The numbers are the positions in `Name` of formats.py.
 template <class Body>
 Error with_format(int64_t number, Body body) {
@@ -127,6 +141,8 @@ Error with_format(int64_t number, Body body) {
       return body(SuperBlock<5>{});
     case 7:
       return body(Q6_K{});
+    case 8:
+      return body(Mxfp4{});
     default:
       return "format is unknown";
   }

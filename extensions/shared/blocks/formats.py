@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Name = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"]
+Name = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "mxfp4"]
 NUMBERS = {name: number for number, name in enumerate(get_args(Name))}  # as the kernels know them
 
 PANEL_ROWS = 32
@@ -20,13 +20,30 @@ PANEL_ROWS = 32
 class Format(NamedTuple):
     values: int  # in a block
     size: int  # of a block, in bytes
-    scales: slice  # the float16 fields; the other bytes are packed four at a time
+    scales: slice  # float16 fields, or one byte of exponent; the rest is packed four at a time
     decode: Callable[[Tensor], Tensor]  # from (..., size) bytes to (..., values) in float32
+
+    @property
+    def scale_size(self) -> int:
+        return int(min(self.scales.stop - self.scales.start, 2))
+
+    def scale_bytes(self, scales: Tensor) -> Tensor:
+        """From (..., fields) floats to the nearest that a block can store."""
+        if self.scale_size == 2:
+            return scales.half().contiguous().view(torch.uint8)
+        return (scales.float().abs().log2().round() + 128).clamp(0, 255).to(torch.uint8)
+
+    def has_bad_scale(self, blocks: Tensor) -> bool:
+        """Whether some code of some block would not stand for a finite value."""
+        if self.scale_size == 1:
+            return bool((blocks[..., self.scales] > 252).any())
+        high_bytes = blocks[..., self.scales][..., 1::2]
+        return bool((high_bytes & 0x7C == 0x7C).any())
 
     def spans(self) -> list[tuple[int, int, int]]:
         """The start, end and field size of each part of a block."""
         start, end = self.scales.start, self.scales.stop
-        spans = (0, start, 4), (start, end, 2), (end, self.size, 4)
+        spans = (0, start, 4), (start, end, self.scale_size), (end, self.size, 4)
         return [span for span in spans if span[0] < span[1]]
 
 
@@ -113,6 +130,15 @@ def _q6_k(blocks: Tensor) -> Tensor:
     return torch.flatten(scales[..., None] * (codes.unflatten(-1, (16, 16)).float() - 32), -2)
 
 
+def _mxfp4(blocks: Tensor) -> Tensor:
+    """A power of two, and floats of four bits. Those are doubled here, which makes them whole."""
+    codes = _fields(blocks[..., 1:], 4, 16).float()
+    steps = codes % 8
+    sizes = steps + (steps - 4).relu() + 2 * (steps - 6).relu()  # 0, 1, 2, 3, 4, 6, 8, 12
+    powers = codes.new_tensor([2.0 ** (exponent - 128) for exponent in range(256)])
+    return powers[blocks[..., :1].long()] * torch.where(codes < 8, sizes, -sizes)
+
+
 FORMATS: dict[str, Format] = {
     "q8_0": Format(32, 34, slice(0, 2), _q8_0),
     "q4_0": Format(32, 18, slice(0, 2), _centred(4)),
@@ -122,4 +148,5 @@ FORMATS: dict[str, Format] = {
     "q4_k": Format(256, 144, slice(0, 4), _super_block),
     "q5_k": Format(256, 176, slice(0, 4), _super_block),
     "q6_k": Format(256, 210, slice(208, 210), _q6_k),
+    "mxfp4": Format(32, 17, slice(0, 1), _mxfp4),
 }

@@ -24,14 +24,14 @@ def textbook(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> 
 
 def random_weight(draw: Draw, format: str, outputs: int, inputs: int) -> QuantizedWeight:
     """Every bit is random, but for the scales, which keep the weights near 1 / sqrt(inputs)."""
-    values, size, place, decode = FORMATS[format]
+    values, size, place, decode = layout = FORMATS[format]
     rows, count, on_cpu = min(outputs, _DISTINCT_ROWS), inputs // values, Draw(0, torch.float16)
     on_cpu.generator = draw.generator
     blocks = on_cpu.integers(0, 256, rows, count, size).to(torch.uint8)
     if blocks.numel():
-        scales = on_cpu(rows, count, (place.stop - place.start) // 2)
-        blocks[..., place] = scales.view(torch.uint8)
+        scales = on_cpu(rows, count, (place.stop - place.start) // layout.scale_size)
+        blocks[..., place] = layout.scale_bytes(scales)
         spread = decode(blocks).square().mean().sqrt() * inputs**0.5
-        blocks[..., place] = (scales.float() / spread).half().view(torch.uint8)
+        blocks[..., place] = layout.scale_bytes(scales.float() / spread)
     every = blocks.flatten(1).repeat(-(-outputs // _DISTINCT_ROWS) or 1, 1)[:outputs]
     return QuantizedWeight.from_gguf(every, format).to(draw.device)

@@ -41,7 +41,7 @@ class QuantizedWeight:
         def encode(rows: Tensor) -> Tensor:
             groups = rows.detach().float().reshape(len(rows), inputs // 32, 32)
             blocks = ENCODERS[format](groups)
-            if _has_bad_scale(blocks, format):
+            if FORMATS[format].has_bad_scale(blocks):
                 fault = (
                     "is too large for float16 scales" if rows.isfinite().all() else "is not finite"
                 )
@@ -67,7 +67,7 @@ class QuantizedWeight:
 
         def checked(rows: Tensor) -> Tensor:
             split = rows.reshape(len(rows), count, size)
-            if _has_bad_scale(split, format):
+            if FORMATS[format].has_bad_scale(split):
                 raise ValueError(f"blocks has a scale that is not finite; is it really {format}?")
             return split
 
@@ -185,9 +185,3 @@ def _check_matrix(name: str, matrix: object, dtypes: tuple[torch.dtype, ...], me
     check_dtype(name, matrix, dtypes)
     if matrix.dim() != 2:
         raise ValueError(f"{name} has shape {tuple(matrix.shape)}; it must be {meaning}")
-
-
-def _has_bad_scale(blocks: Tensor, format: str) -> bool:
-    """A float16 whose exponent is all ones is infinite or NaN."""
-    high_bytes = blocks[..., FORMATS[format].scales][..., 1::2]
-    return bool((high_bytes & 0x7C == 0x7C).any())

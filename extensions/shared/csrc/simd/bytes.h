@@ -25,6 +25,22 @@ KL_INLINE void pin(IVec& x) {
   x = IVec(same);
 }
 
+// Each byte of `places`, which is below 16, gives way to that entry of the table.
+KL_INLINE UVec look_up_bytes(const uint8_t (&table)[16], UVec places) {
+#if defined(KL_X86_BYTES) && defined(KL_BYTE_SIGNS)
+  return UVec(_mm256_shuffle_epi8(__m256i(repeat_four(table)), __m256i(places)));
+#elif defined(KL_X86_BYTES)
+  return UVec(_mm512_shuffle_epi8(__m512i(repeat_four(table)), __m512i(places)));
+#elif defined(KL_ARM_BYTES)
+  return UVec(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(places)));
+#else
+  uint8_t bytes[sizeof places];
+  write(bytes, places);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return read<UVec>(bytes);
+#endif
+}
+
 #if defined(KL_X86_BYTES) && \
     (defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)))
 

@@ -79,7 +79,7 @@ def test_the_error_is_within_one_percent(format, dtype, draw):
 @pytest.mark.parametrize("seed", range(16))
 def test_drawn_shapes(isa, seed, monkeypatch):
     monkeypatch.setattr(weight_module, "_SLAB_VALUES", 1)
-    drawn, format = random.Random(seed), [*FORMATS][seed % 8]
+    drawn, format = random.Random(seed), [*FORMATS][seed % len(FORMATS)]
     rows, outputs = (int(most ** drawn.random()) for most in (100, 200))
     inputs, dtype = FORMATS[format].values * drawn.randint(1, 3), drawn.choice(KERNEL_DTYPES)
     case = layer(f"drawn_{seed}", format, (rows,), inputs, outputs + 8, bias=seed % 3)

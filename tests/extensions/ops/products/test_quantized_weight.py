@@ -32,7 +32,7 @@ def slabs(request, monkeypatch):
 def test_each_format_means_what_gguf_says(format, slabs):
     values, size = gguf.GGML_QUANT_SIZES[kind(format)]
     blocks = torch.randint(256, (70, 3, size), dtype=torch.uint8)
-    blocks[..., FORMATS[format].scales][..., 1::2] &= 0xBF  # finite scales
+    blocks[..., FORMATS[format].scales] &= 0xBF  # finite scales
     blocks = blocks.flatten(1)
 
     weight = QuantizedWeight.from_gguf(blocks, format)
@@ -97,6 +97,7 @@ def with_one(value):
         ("from_gguf", torch.ones(4, 34).byte(), "q2_k", ValueError, "format is 'q2_k'"),
         ("from_gguf", torch.ones(4, 34).byte(), 8, TypeError, "format must be a string"),
         ("from_gguf", torch.full((4, 210), 255).byte(), "q6_k", ValueError, "not finite"),
+        ("from_gguf", torch.full((4, 17), 253).byte(), "mxfp4", ValueError, "not finite"),
     ],
 )
 def test_bad_input(make, given, format, error, message):

@@ -147,6 +147,15 @@ OUT_OF_LINE __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
   return __m512i(result);
 }
 
+// Within each 16 bytes. An index with its top bit set gives zero.
+OUT_OF_LINE __m512i _mm512_shuffle_epi8(__m512i x, __m512i order) {
+  __m512i result;
+  for (int i = 0; i < 64; ++i) {
+    const uint8_t index = ((const uint8_t*)&order)[i];
+    ((uint8_t*)&result)[i] = index & 128 ? 0 : ((const uint8_t*)&x)[i / 16 * 16 + index % 16];
+  }
+  return result;
+}
 // The order comes first, then the values.
 OUT_OF_LINE __m512i _mm512_permutexvar_epi16(__m512i order, __m512i x) {
   stand_in::U16x32 result;
