@@ -7,6 +7,21 @@ from typing import Any
 
 Function = Callable[..., Any]
 
+MISS = object()  # what such a function returns for a call that it was not written for
+
+
+class Constants(dict[str, Any]):
+    """The values that a function's text stands for, as `define` takes them."""
+
+    def __init__(self) -> None:
+        super().__init__(MISS=MISS)
+        self._names: dict[int, str] = {}
+
+    def name(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"c{len(self)}")
+        self[name] = value
+        return name
+
 
 def define(name: str, parameters: str, body: Iterable[str], /, **known: Any) -> Function:
     """`def name(parameters): body`, in which the keywords of `known` stand for their values.

@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kernel_loader._dispatch import recording
-from kernel_loader._dispatch.plans import MISS, Plans, make_plan
+from kernel_loader._dispatch.plans import Plans, make_plan
 from kernel_loader._dispatch.routing import Route, Router
 from kernel_loader._dispatch.settings import Settings
 from kernel_loader._dispatch.tuning.evidence import UNTUNED, Tuning
 from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.contract import Checked, Contract
+from kernel_loader.extensions.core.generated import MISS
 from kernel_loader.extensions.core.torch_private import constant_result
 from kernel_loader.extensions.core.undeclared import Undeclared
 

@@ -7,8 +7,9 @@ from torch.compiler import is_dynamo_compiling
 
 from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.loader import KernelLoader
-from kernel_loader._dispatch.plans import MISS, Plans
+from kernel_loader._dispatch.plans import Plans
 from kernel_loader._dispatch.registry import REGISTRY
+from kernel_loader.extensions.core.generated import MISS
 from kernel_loader.extensions.core.torch_private import constant_result
 
 

@@ -17,7 +17,7 @@ from kernel_loader._dispatch.guard import Guard
 from kernel_loader._dispatch.routing import Route
 from kernel_loader.extensions.core.autocast import autocast_dtype
 from kernel_loader.extensions.core.contract import Checked, Contract
-from kernel_loader.extensions.core.generated import arguments_for, define
+from kernel_loader.extensions.core.generated import Constants, arguments_for, define
 from kernel_loader.extensions.core.modes import is_unobserved
 from kernel_loader.extensions.core.torch_private import (
     NO_FORWARD_AD,
@@ -29,7 +29,6 @@ from kernel_loader.extensions.runtime.launcher import BareCall
 
 Function = Callable[..., Any]
 
-MISS = object()
 MOST_PLANS = 1024
 _MOST_FOR_ONE_KEY = 16
 _MOST_ITEMS = 8  # of a tuple or list
@@ -93,13 +92,14 @@ def make_plan(
     test = f"    if not ({' and '.join(plan.conditions)}): return MISS"
     body = ["try:", test, "except AttributeError: return MISS", *steps]  # for what is no tensor
     parameters = ", ".join(f"a{place}" for place in range(len(given)))
-    return define(contract.op, parameters, body, MISS=MISS, **plan.constants)
+    return define(contract.op, parameters, body, **plan.constants)
 
 
 class _Writer:
     def __init__(self, checked: Checked) -> None:
         self.conditions: list[str] = []
-        self.constants: dict[str, Any] = {}
+        self.constants = Constants()
+        self._constant = self.constants.name
         self._checked = checked
         self._spelled: dict[str, str] = {}  # each argument that holds tensors, by its name
         self._tensors: dict[str, Tensor] = {}  # by their spelling
@@ -205,11 +205,6 @@ class _Writer:
         if view := (checked.facts.views or {}).get(name):
             text = f"{self._constant(view)}({text})"
         return text
-
-    def _constant(self, value: Any) -> str:
-        name = f"c{len(self.constants)}"
-        self.constants[name] = value
-        return name
 
     def _empty_like(self, model: Tensor | None) -> str:
         if model is None:

@@ -15,11 +15,9 @@ from torch import Tensor
 from kernel_loader._dispatch.guard import Guard
 from kernel_loader._replay.schedule import arena_layout, returned_by, schedule
 from kernel_loader._replay.tape import HELD, INPUT, MADE, Constant, Step, Tape, TorchStep, View
-from kernel_loader.extensions.core.generated import define
+from kernel_loader.extensions.core.generated import MISS, Constants, define
 from kernel_loader.extensions.core.torch_private import empty_strided_cpu, tree_unflatten
 from kernel_loader.extensions.shared.runner.steps import Place, Steps, library
-
-MISS = object()  # the pass would not have taken the recorded steps
 
 _ABSOLUTE, _ARENA, _FIRST_INPUT = range(3)  # in a run's table of addresses
 _SHARED_ELEMENTS = 1 << 15  # from which a small step gains from more threads
@@ -37,7 +35,7 @@ class Program:
         self.native_calls, self.torch_calls = writer.native_calls, writer.torch_calls
 
     def run(self, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Any:
-        """MISS too if a step raises: the pass's own code will say what is wrong."""
+        """MISS if the pass would take other steps, or if one raises: its own code will say why."""
         try:
             return self._run(inputs, held) if self._check(*inputs) else MISS
         except Exception:
@@ -47,7 +45,9 @@ class Program:
 class _Writer:
     def __init__(self, tape: Tape, inputs: int, addresses: Sequence[int]) -> None:
         self._tape, self._addresses = tape, addresses
-        self.constants: dict[str, Any] = {"MISS": MISS, "array": array, "address": Tensor.data_ptr}
+        self.constants = Constants()
+        self.constants.update(array=array, address=Tensor.data_ptr)
+        self._constant = self.constants.name
         self.nbytes = self.native_calls = self.torch_calls = 0
         runs, returned = schedule(tape), returned_by(tape)
         by_torch = (step for run in runs for step in run if isinstance(step, TorchStep))
@@ -158,11 +158,6 @@ class _Writer:
         if buffers := buffers & self._defined:
             self._defined -= buffers
             self.lines.append(f"del {', '.join(f'b{buffer}' for buffer in sorted(buffers))}")
-
-    def _constant(self, value: Any) -> str:
-        name = f"c{len(self.constants)}"
-        self.constants[name] = value
-        return name
 
 
 def _gains_from_threads(step: Step) -> bool:

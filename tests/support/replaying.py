@@ -7,7 +7,8 @@ import pytest
 
 from kernel_loader import patch
 from kernel_loader._replay import replay
-from kernel_loader._replay.program import MISS, Program
+from kernel_loader._replay.program import Program
+from kernel_loader.extensions.core.generated import MISS
 
 CALLS_TO_LEARN = 5
 

@@ -30,7 +30,8 @@ from kernel_loader._patching.recording.fusions import Fusion, Graph
 from kernel_loader._patching.recording.proxies import is_autocasting
 from kernel_loader._patching.recording.record import FAILS, code_class, record
 from kernel_loader._patching.recording.steps import Kind, Step, Tape, is_constant, mapped
-from kernel_loader._patching.recording.writing import MISS, Guarded, Writer, guarded
+from kernel_loader._patching.recording.writing import Guarded, Writer, guarded
+from kernel_loader.extensions.core.generated import MISS
 from kernel_loader.extensions.core.torch_private import has_global_hooks, jit_tracing
 from kernel_loader.nn import QuantizedLinear
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from kernel_loader.extensions.core.generated import Constants
+
 # The steps that may be recorded, by name. None of them has an effect but its result.
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "pow", "square", "sigmoid", "silu"})
 ARITHMETIC |= {"multiply", "divide", "subtract", "true_divide", "reciprocal"}
@@ -83,15 +85,10 @@ class Facts:
 
     def __init__(self) -> None:
         self.lines: dict[str, None] = {}
-        self.constants: dict[str, Any] = {}
+        self.constants = Constants()
+        self.constant = self.constants.name
         self.has_settings = False  # whether the code read a number, a flag, a dtype or a size
         self._variables: dict[str, str] = {}
-
-    def constant(self, value: Any) -> str:
-        name = next((name for name, known in self.constants.items() if known is value), None)
-        name = name or f"c{len(self.constants)}"
-        self.constants[name] = value
-        return name
 
     def variable(self, text: str) -> str:
         if text not in self._variables:

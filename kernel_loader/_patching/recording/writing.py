@@ -19,14 +19,13 @@ from kernel_loader._patching.recording.fusions import (
 from kernel_loader._patching.recording.steps import Facts, Kind, Step, leaves
 from kernel_loader.extensions.core.generated import define
 
-MISS = object()
 Guarded = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def guarded(facts: Facts, body: Sequence[str]) -> Guarded:
     """A function of a layer, its arguments and keywords, that gives MISS unless the facts hold."""
     lines = ["try:", *_indented(facts.lines), "except Exception: return MISS", *body]
-    return define("recorded", "self, args, keywords", lines, MISS=MISS, **facts.constants)
+    return define("recorded", "self, args, keywords", lines, **facts.constants)
 
 
 class Writer:
