@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,12 +15,14 @@ from torch.nn import Module
 
 from kernel_loader._dispatch import recording
 from kernel_loader._replay.arguments import Pass
-from kernel_loader._replay.program import MISS, Program
+from kernel_loader._replay.lengths import derived_tape
+from kernel_loader._replay.program import Program
 from kernel_loader._replay.recorder import Recorder
 from kernel_loader._replay.snapshot import Snapshot
 from kernel_loader._replay.tape import NotReplayableError, Tape, same_values
 from kernel_loader._replay.trust import require_no_hooks, require_tested_code
 from kernel_loader._stored import stored
+from kernel_loader.extensions.core.generated import MISS
 from kernel_loader.extensions.core.modes import is_unobserved, watcher
 from kernel_loader.extensions.core.refusal import RefusalError
 from kernel_loader.extensions.core.torch_private import (
@@ -40,6 +43,8 @@ _EAGER_CALLS = 2  # of a shape before it is recorded, since first calls load ker
 _FIRST_PAUSE = 8  # calls after a failure; each further one doubles it
 _MOST_VARIANTS = 3  # of a shape, where the pass branches on values
 _MOST_MISSES = 16  # beyond the hits
+_MOST_SOURCES = 32  # tapes that are kept, to derive those of other lengths
+_STEP_BYTES = 1500  # of a tape
 # Recording may take this many seconds, and this share of the time of the eager calls since.
 ALLOWANCE, _EARNED = 3.0, 0.2
 # A call that takes longer than this for each layer is all kernels, and would gain nothing.
@@ -53,8 +58,10 @@ class _Shape:
         self.programs: tuple[Program, ...] = ()
         self.tapes: list[Tape] = []  # that no second recording has confirmed
         self.on_trial: Program | None = None
+        self.source: Tape | None = None  # its first recording, from which others are derived
+        self.sources_seen: float = 0  # by the last attempt to derive its own
         self.wait, self.pause, self.misses = _EAGER_CALLS, _FIRST_PAUSE, 0
-        self.seconds = float("inf")  # of the fastest eager call
+        self.seconds = math.inf  # of the fastest eager call
         self.has_failed = False
 
 
@@ -72,7 +79,7 @@ class Replay:
     def __init__(self, any_code: bool) -> None:
         self.any_code = any_code
         self.obstacle: str | None = None  # the latest
-        self._credit, self._layers = ALLOWANCE, 0
+        self._credit, self._layers, self._sources = ALLOWANCE, 0, 0
         # Replaced as one, since a program is right only while its snapshot holds.
         self._known: tuple[Snapshot | None, dict[Any, _Shape]] = None, {}
         self._learning = threading.Lock()
@@ -170,11 +177,16 @@ class Replay:
         self._disturb()
         shape.wait -= shape.wait > -1
         is_due = shape.wait < 0 and len(shape.programs) < _MOST_VARIANTS
-        if not (is_due and self._pays(model, given, shape) and self._learning.acquire(False)):
+        derives = shape.wait < 1 and shape.sources_seen < self._sources and not given.states
+        if not (is_due or derives) or not self._pays(model, given, shape):
+            return self._eagerly(given, shape)
+        if not self._learning.acquire(False):
             return self._eagerly(given, shape)
         start = time.perf_counter()
         try:
-            return self._learn(model, given, key, shape)
+            if derives and (derived := self._derived(model, key, shape)):
+                return self._try_derived(given, shape, *derived)
+            return self._learn(model, given, key, shape) if is_due else self._eagerly(given, shape)
         finally:
             self._credit -= max(time.perf_counter() - start - shape.seconds, 0)
             self._learning.release()
@@ -198,6 +210,26 @@ class Replay:
         seconds = time.perf_counter() - start
         shape.seconds = min(shape.seconds, seconds)
         self._credit = min(self._credit + _EARNED * seconds, ALLOWANCE)
+        return result
+
+    def _derived(self, model: Module, key: Any, shape: _Shape) -> tuple[Tape, Snapshot] | None:
+        (snapshot, shapes), shape.sources_seen = self._known, self._sources
+        if shape.programs or shape.has_failed or shapes.get(key) is not shape:
+            return None
+        sources = {other: each.source for other, each in [*shapes.items()] if each.source}
+        tape = derived_tape(key, sources)
+        return (tape, snapshot) if tape and snapshot and snapshot.holds(model) else None
+
+    def _try_derived(self, given: Pass, shape: _Shape, tape: Tape, snapshot: Snapshot) -> Any:
+        """If it is wrong, the shape is recorded as any other."""
+        shape.sources_seen = math.inf
+        _memory, found = snapshot.memory(), MISS
+        with contextlib.suppress(NotReplayableError):
+            program = Program(tape, given.tensors, snapshot.tensors)
+            found = program.run(given.tensors, snapshot.tensors)
+        result = self._eagerly(given, shape)
+        if found is not MISS and _is_same(found, given.as_recorded(result)):
+            self._accept(shape, program)
         return result
 
     def _learn(self, model: Module, given: Pass, key: Any, shape: _Shape) -> Any:
@@ -228,7 +260,7 @@ class Replay:
         snapshot, shapes = self._known
         if snapshot is None or not snapshot.holds(model) or shapes.get(key) is not shape:
             shapes = shapes if snapshot is None else {}
-            shape.programs, shape.tapes, shape.on_trial = (), [], None
+            shape.programs, shape.tapes, shape.on_trial, shape.source = (), [], None, None
             self._known = None, {**shapes, key: shape}
             self._known = (snapshot := self.check(model)), self._known[1]
         return snapshot
@@ -252,6 +284,9 @@ class Replay:
                 raise NotReplayableError("its steps differ from call to call")
             else:
                 shape.tapes.append(tape)
+                if not (given.states or shape.source):
+                    shape.source, self._sources = tape, self._sources + 1
+                    self._make_room(0)
         except NotReplayableError as error:
             self._fail(shape, str(error))
 
@@ -265,19 +300,28 @@ class Replay:
         elif found is MISS or not _is_same(found, given.as_recorded(result)):
             self._fail(shape, "its recording gave another result")
         else:
-            self._make_room(program.nbytes)
-            shape.programs += (program,)
-            shape.has_failed, self.obstacle = False, None
+            self._accept(shape, program)
         return result
 
+    def _accept(self, shape: _Shape, program: Program) -> None:
+        self._make_room(program.nbytes)
+        shape.programs += (program,)
+        shape.tapes, shape.on_trial, shape.has_failed, self.obstacle = [], None, False, None
+
     def _make_room(self, nbytes: int) -> None:
-        for shape in [*self._known[1].values()][::-1]:  # the oldest go
-            nbytes += sum(program.nbytes for program in shape.programs)
+        sources = 0
+        for other in [*self._known[1].values()][::-1]:  # the oldest go
+            nbytes += sum(each.nbytes for each in other.programs)
+            if other.source:
+                nbytes, sources = nbytes + _STEP_BYTES * len(other.source.steps), sources + 1
             if nbytes > MOST_BYTES:
-                shape.programs = ()
+                other.programs = ()
+            if nbytes > MOST_BYTES or sources > _MOST_SOURCES:
+                other.source = None
 
     def _fail(self, shape: _Shape, reason: str) -> None:
-        shape.tapes, shape.on_trial, shape.misses, shape.has_failed = [], None, 0, True
+        shape.tapes, shape.on_trial, shape.source = [], None, None
+        shape.misses, shape.has_failed = 0, True
         shape.wait, shape.pause, self.obstacle = shape.pause, 2 * shape.pause, reason
 
 
