@@ -1,8 +1,10 @@
-"""`moe_dispatch` sorts tokens by their experts; `moe_combine` sums the experts' rows back."""
+"""`moe_dispatch` sorts tokens by their experts, `grouped_linear` multiplies each expert's rows,
+and `moe_combine` sums them back."""
 
 from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
 from kernel_loader.extensions.core.op import Op, family
 from kernel_loader.extensions.shared.cpu import CpuExtension
+from kernel_loader.extensions.shared.products.libraries import BothProducts
 
 
 class MoeDispatchCpu(CpuExtension):
@@ -15,6 +17,11 @@ class MoeCombineCpu(CpuExtension):
     name = "moe_combine_cpu"
     features = ("backward",)
     _wrapper = "Combine"
+
+
+class GroupedLinearCpu(BothProducts):
+    name = "grouped_linear_cpu"
+    features = ("backward", "quantized")
 
 
 class MoeDispatchTriton(TritonKernels):
@@ -33,4 +40,7 @@ MOE_DISPATCH = Op(
 MOE_COMBINE = Op(
     "moe_combine", [MoeCombineTriton, MoeCombineCpu], **family(__name__, dtype_of="rows")
 )
-OPS = (MOE_DISPATCH, MOE_COMBINE)
+GROUPED_LINEAR = Op(
+    "grouped_linear", [GroupedLinearCpu], **family(f"{__name__}.grouped", dtype_of="x")
+)
+OPS = (MOE_DISPATCH, MOE_COMBINE, GROUPED_LINEAR)

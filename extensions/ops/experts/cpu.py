@@ -8,6 +8,8 @@ from kernel_loader.extensions.runtime.native import NativeLibrary
 
 
 class Dispatch:
+    _only_arranges = True
+
     def __init__(self, library: NativeLibrary) -> None:
         self._route, self._forward, self._backward = (
             library.route,
@@ -35,6 +37,8 @@ class Dispatch:
 
 
 class Combine:
+    _only_arranges = True
+
     def __init__(self, library: NativeLibrary) -> None:
         self._forward, self._backward = library.forward, library.backward
 

@@ -1,7 +1,6 @@
 """The formula, checks and launch of `fused_linear`. Feature: quantized."""
 
 import functools
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
 
 import torch
@@ -17,22 +16,19 @@ from kernel_loader.extensions.runtime.launcher import only_passes_on
 from kernel_loader.extensions.shared.blocks.formats import NUMBERS
 from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
+from kernel_loader.extensions.shared.products.activations import (
+    ACTIVATION_CODES,
+    ACTIVATIONS,
+    Activation,
+)
 from kernel_loader.extensions.shared.products.checks import check_projection, product_facts
 
-Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
 Norm = Literal["rms", "layer"]
 Weight = Tensor | QuantizedWeight
 
 _MOST_WEIGHTS = 3
 _FLOATS = -1  # in place of a format's number
 _NORM_CODES = {name: code for code, name in enumerate((None, *get_args(Norm)))}
-_ACTIVATION_CODES = {name: code for code, name in enumerate((None, *get_args(Activation)))}
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}
 
 
 def _list_of(kinds: tuple[type, ...], meaning: str, name: str, value: Any) -> list[Any]:
@@ -79,7 +75,7 @@ def fused_linear(
         for weight, bias in zip(weights, biases or [None] * len(weights), strict=True)
     ]
     if activation:
-        outputs[0] = _ACTIVATIONS[activation](outputs[0])
+        outputs[0] = ACTIVATIONS[activation](outputs[0])
     if gated:
         return (outputs[0] * outputs[1],)
     return tuple(outputs) if residual is None else (outputs[0] + residual,)
@@ -174,7 +170,7 @@ def _multiply(
             operands += (weight, bias, _FLOATS, weight.shape[0])
     operands += (None, None, _FLOATS, 0) * (_MOST_WEIGHTS - len(weights))
     before = (norm_weight, norm_bias, _NORM_CODES[norm], eps)
-    after = (_ACTIVATION_CODES[activation], gated, residual)
+    after = (ACTIVATION_CODES[activation], gated, residual)
     return tuple(kernels.forward(x, *before, *after, *operands)[: len(weights) - gated])
 
 

@@ -1,7 +1,6 @@
 """The independent formula, sample calls and benchmarks of `fused_linear`."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,14 +15,6 @@ from kernel_loader.extensions.ops.fused.contract import fused_linear
 from kernel_loader.extensions.shared.blocks import samples as blocks
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products import samples as floats
-
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": lambda x: x.clamp(min=0),
-    "silu": lambda x: x * x.sigmoid(),
-    "gelu": lambda x: x * (1 + (x / math.sqrt(2)).erf()) / 2,
-    "gelu_tanh": lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
-}
 
 
 def textbook(
@@ -45,7 +36,7 @@ def textbook(
         x = (normed if norm_bias is None else normed + norm_bias).to(x.dtype)
     product: Any = (blocks if isinstance(weights[0], QuantizedWeight) else floats).textbook
     first, *others = map(functools.partial(product, x), weights, biases or [None] * len(weights))
-    first = _ACTIVATIONS[activation](first)
+    first = floats.ACTIVATIONS[activation](first)
     if gated:
         return (first * others[0],)
     return (first if residual is None else first + residual, *others)

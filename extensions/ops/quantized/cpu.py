@@ -1,16 +1,11 @@
-"""The launches on quantized weights. Backward unpacks a slab of the weight at a time."""
+"""The launches on quantized weights."""
 
-import math
-
-import torch
 from torch import Tensor
 
-from kernel_loader.extensions.core.autocast import without_autocast
 from kernel_loader.extensions.core.indices import OutOfRange
 from kernel_loader.extensions.runtime.native import NativeLibrary
-from kernel_loader.extensions.shared.blocks.formats import NUMBERS, PANEL_ROWS, Name
-from kernel_loader.extensions.shared.blocks.weight import slabs
-from kernel_loader.extensions.shared.products.onednn import onednn_product, onednn_wins
+from kernel_loader.extensions.shared.blocks.formats import NUMBERS, Name
+from kernel_loader.extensions.shared.blocks.gradient import gradient_of_x
 
 
 class QuantizedRows:
@@ -28,21 +23,7 @@ class QuantizedRows:
 
 class QuantizedProduct:
     def __init__(self, library: NativeLibrary) -> None:
-        self.forward, self._dequantize = library.forward, library.dequantize
+        self.forward, self._library = library.forward, library
 
     def backward(self, grad_out: Tensor, packed: Tensor, format: Name, inputs: int) -> Tensor:
-        *leading, outputs = grad_out.shape
-        grads = grad_out.reshape(math.prod(leading), outputs)
-        total = grads.new_zeros((*leading, inputs), dtype=torch.float32)
-        flat = total.view(len(grads), inputs)
-        with without_autocast("cpu"), torch.no_grad():
-            for panels, rows in slabs(outputs, inputs) if total.numel() else ():
-                slab, part = packed[panels], grads[:, rows].float()
-                values = total.new_empty(inputs, len(slab) * PANEL_ROWS)
-                self._dequantize(packed=slab, format=NUMBERS[format], out=values)
-                values = values[:, : part.shape[1]]
-                if onednn_wins(part, values):
-                    flat += onednn_product(part, values)
-                else:
-                    flat.addmm_(part, values.t())
-            return total.to(grad_out.dtype)
+        return gradient_of_x(self._library, grad_out, packed, NUMBERS[format], inputs)

@@ -1,5 +1,5 @@
 // The products on quantized weights: rounds x, and shares out the weights' panels.
-#include "shared/csrc/matmul/fused.h"
+#include "shared/csrc/matmul/grouped.h"
 #include "shared/csrc/pages.h"
 #include "shared/blocks/panel.h"
 
@@ -158,9 +158,17 @@ Error fused(const Fused& a) {
   });
 }
 
+Error grouped(const Grouped& a) {
+  return a.run(kPanelRows,
+               [](const Runtime& runtime, const Tensor& x, const Projection* all, int count) {
+                 return multiply_alike({runtime, x, all, count});
+               });
+}
+
 }  // namespace
 
 KL_EXPORT(forward, Arguments, forward)
 KL_EXPORT(fused, Fused, fused)
+KL_EXPORT(grouped, Grouped, grouped)
 
 }  // namespace kl::KL_ISA

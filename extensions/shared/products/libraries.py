@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from kernel_loader.extensions.core.bases.cpp import SOURCE_ROOT, StrPath
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.shared.cpu import CpuExtension
 from kernel_loader.extensions.shared.products import host
+from kernel_loader.op_builder.spec import BuildSpec
 
 BELOW_TORCH = -1
 
@@ -31,6 +33,29 @@ class BlockProducts(CpuExtension):
 
     def sources_files(self) -> Sequence[StrPath]:
         return _sources("blocks", ("quantized_linear", "dequantize"))
+
+
+class BothProducts(FloatProducts):
+    """For float and quantized weights. The `Products` of its module is made with both libraries."""
+
+    def build_aot(self) -> tuple[BuildSpec, ...]:
+        return (*super().build_aot(), *BlockProducts().build_aot())
+
+    def build_jit(self) -> Any:
+        BlockProducts().build_jit()
+        return super().build_jit()
+
+    def _build_state(self) -> str | None:
+        blocks = BlockProducts()._build_state()
+        return blocks if blocks == "jit" else super()._build_state()
+
+    def _priority_for(self, call: Call, machine: Machine) -> float:
+        is_quantized = "quantized" in call.features
+        return self.priority if is_quantized else super()._priority_for(call, machine)
+
+    def _implementation(self) -> Any:
+        libraries = super()._implementation(), BlockProducts()._implementation()
+        return self._import().Products(*libraries)
 
 
 def _sources(folder: str, names: Sequence[str]) -> list[str]:

@@ -31,6 +31,7 @@ CALLS = {
     ),
     "gelu_and_mul": (lambda r, n: (r(n, 3), r(n, 3)), {}),
     "grad_norm": (lambda r, n: ([r(n), r(2, n)],), {}),
+    "grouped_linear": (lambda r, n: (r(n, 3), r(2, n + 2, 3), torch.tensor([0, 1, n])), {}),
     "kv_cache_write": (
         lambda r, n: (r(n, 1, 4), r(n, 1, 4), r(n, 2, 1, 4), r(n, 2, 1, 4), torch.arange(n) * 2),
         {},

@@ -1,5 +1,6 @@
-// The entry points of `linear`, whose gradient is two more such products, and of `fused_linear`.
-#include "shared/csrc/matmul/fused.h"
+// The entry points of `linear`, whose gradient is two more such products, of `fused_linear`
+// and of `grouped_linear`.
+#include "shared/csrc/matmul/grouped.h"
 #include "shared/csrc/matmul/product.h"
 
 namespace kl::KL_ISA {
@@ -21,18 +22,24 @@ Error forward(const Arguments& a) {
   return linear(a.runtime, a.x, a.weight, {a.out, a.bias, Tensor{}, Activation::kNone});
 }
 
+Error multiply_each(const Runtime& runtime, const Tensor& x, const Projection* all, int count) {
+  Error error = nullptr;
+  for (int i = 0; i < count && !error; ++i) error = linear(runtime, x, all[i].weight, all[i].output);
+  return error;
+}
+
 Error fused(const Fused& a) {
   return a.run([&](const Tensor& x, const Projection* all, int count) {
-    Error error = nullptr;
-    for (int i = 0; i < count && !error; ++i)
-      error = linear(a.runtime, x, all[i].weight, all[i].output);
-    return error;
+    return multiply_each(a.runtime, x, all, count);
   });
 }
+
+Error grouped(const Grouped& a) { return a.run(0, multiply_each); }
 
 }  // namespace
 
 KL_EXPORT(forward, Arguments, forward)
 KL_EXPORT(fused, Fused, fused)
+KL_EXPORT(grouped, Grouped, grouped)
 
 }  // namespace kl::KL_ISA

@@ -20,7 +20,8 @@ struct Output {
   bool is_swapped = false;  // the product was made with x and the weight in each other's place
 
   Error check(Dtype dtype, int64_t rows, int64_t columns) const {
-    KL_REQUIRE(out.dtype == dtype && out.has_shape({rows, columns}) && out.is_contiguous(),
+    const bool has_rows = out.is_contiguous() || (out.stride[1] == 1 && out.stride[0] >= columns);
+    KL_REQUIRE(out.dtype == dtype && out.has_shape({rows, columns}) && has_rows,
                "the output does not match x and weight");
     KL_REQUIRE(!bias || (bias.dtype == dtype && bias.has_shape({columns})),
                "bias must be (outputs,), with the dtype of x");

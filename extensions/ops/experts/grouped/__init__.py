@@ -1,0 +1,1 @@
+"""`grouped_linear`: each run of rows times its own expert's matrix."""
