@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Embedding, Linear, Parameter
 
+from kernel_loader.extensions.core.waiting import may_wait_for
+from kernel_loader.extensions.shared.blocks.planes import is_planes
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.nn._adapters import watch_for_adapters
 from kernel_loader.nn._frozen_weight import FrozenWeight
@@ -57,7 +59,14 @@ class BlockLayer(torch.nn.Module):
             self._adapters = [*self._adapters, adapter]
 
     def _blocks(self) -> QuantizedWeight:
-        return QuantizedWeight._of(self._packed, self.format, *self._sizes())
+        packed: Any = self._buffers["_packed"]
+        weight = QuantizedWeight._of(packed, self.format, *self._sizes())
+        # accelerate moves a buffer by itself, which leaves it packed for the former device.
+        if is_planes(packed) != packed.is_cuda and may_wait_for(packed):
+            with torch.inference_mode(False):
+                weight = weight._settled()
+            self._buffers["_packed"] = weight._packed
+        return weight
 
     def _substitute(self) -> Tensor | None:
         """The matrix that `torch.func.functional_call` has put in the weight's place, if any."""
@@ -103,11 +112,14 @@ class BlockLayer(torch.nn.Module):
             self._buffers["_packed"] = packed
 
     def _apply_to_weight(self, fn: Callable[[Tensor], Tensor]) -> None:
-        dtype, packed = fn(self._packed.new_empty(0, dtype=self._dtype)).dtype, fn(self._packed)
-        if packed.dtype is not torch.uint8:  # `Module.type` casts every buffer
-            packed = self._packed.to(packed.device)
+        def move(packed: Tensor) -> Tensor:
+            moved = fn(packed)  # `Module.type` casts every buffer
+            return moved if moved.dtype is torch.uint8 else packed.to(moved.device)
+
+        like = fn(self._packed.new_empty(0, dtype=self._dtype))
+        packed = self._blocks()._moved(move, like.device)._packed
         for layer in self._tied or [self]:
-            layer._dtype, layer._packed = dtype, packed
+            layer._dtype, layer._packed = like.dtype, packed
         self._renew_parameter()
 
     def _to_floats(self, requires_grad: bool) -> Parameter:

@@ -45,10 +45,7 @@ class QuantizedLinear(BlockLayer, torch.nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         if (substitute := self._substitute()) is not None:
             return torch.nn.functional.linear(input, substitute, self.bias)
-        packed = self._buffers["_packed"]
-        assert packed is not None
-        weight = QuantizedWeight._of(packed, self.format, self.out_features, self.in_features)
-        out: Tensor = kernel("quantized_linear")(input, weight, self.bias)
+        out: Tensor = kernel("quantized_linear")(input, self._blocks(), self.bias)
         return out
 
     def extra_repr(self) -> str:

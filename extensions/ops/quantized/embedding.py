@@ -11,6 +11,7 @@ from kernel_loader.extensions.core.call import Facts
 from kernel_loader.extensions.ops.quantized import QUANTIZED_EMBEDDING
 from kernel_loader.extensions.ops.quantized.contract import quantized
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS, Name
+from kernel_loader.extensions.shared.blocks.planes import from_planes, is_planes
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 
 
@@ -20,6 +21,9 @@ def quantized_embedding(ids: Tensor, weight: Annotated[QuantizedWeight, quantize
     # torch's own check of the ids: indexing would take negative ones, and the rows that fill.
     checked = F.embedding(ids, torch.arange(count, device=packed.device)[:, None]).flatten()
     panels, lanes = checked // PANEL_ROWS, checked % PANEL_ROWS
+    if is_planes(packed):
+        blocks = from_planes(packed[panels, lanes], weight.format, width)
+        return format.decode(blocks).reshape(*ids.shape, width)
     parts = [
         packed[..., PANEL_ROWS * start : PANEL_ROWS * end]
         .unflatten(2, (-1, PANEL_ROWS, unit))[panels, :, :, lanes]

@@ -10,10 +10,12 @@ from torch import Tensor
 from kernel_loader.extensions.core.arguments import FLOAT_DTYPES, check_dtype
 from kernel_loader.extensions.core.modes import can_read
 from kernel_loader.extensions.runtime.pages import bytes_on_huge_pages
+from kernel_loader.extensions.shared.blocks import planes
 from kernel_loader.extensions.shared.blocks.encoding import ENCODERS
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS, pack, unpack
 
 _SLAB_VALUES = 1 << 20  # converted at once, which bounds the working memory
+_GPU_SLABS = 16  # taken together there, where each step costs a launch
 
 
 class QuantizedWeight:
@@ -24,7 +26,7 @@ class QuantizedWeight:
 
     __module__ = "kernel_loader"  # the name that pickles hold
 
-    _packed: Tensor
+    _packed: Tensor  # in panels or in planes, as its device's kernels read it
     _plan_key: tuple[str, int, int, torch.device]  # format, outputs, inputs and device
 
     def __init__(self) -> None:
@@ -100,7 +102,8 @@ class QuantizedWeight:
         return self._rows(format.decode, torch.float32, format.values)
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
-        return self._of(self._packed.to(torch.device(device)), *self._plan_key[:3])
+        target = torch.device(device)
+        return self._moved(lambda packed: packed.to(target), target)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"format": self.format, "blocks": self.to_gguf()}
@@ -118,6 +121,33 @@ class QuantizedWeight:
         """Without what a layer's weight adds, which is a tensor too."""
         return self
 
+    def _moved(self, move: Callable[[Tensor], Tensor], device: torch.device) -> "QuantizedWeight":
+        """A GPU does the repacking, whether the weight comes or goes."""
+        is_leaving = self._packed.is_cuda and device.type != "meta"
+        source = self._packed_as(planes.uses_planes(device)) if is_leaving else self
+        return self._of(move(source._packed), *self._plan_key[:3])._settled()
+
+    def _settled(self) -> "QuantizedWeight":
+        """Packed for the device that it is on."""
+        return self._packed_as(planes.uses_planes(self.device))
+
+    def _packed_as(self, in_planes: bool) -> "QuantizedWeight":
+        if planes.is_planes(self._packed) == in_planes:
+            return self
+        format, outputs, inputs, device = self._plan_key
+        packed = _filled(self._gguf_rows, format, outputs, inputs, device, in_planes)
+        return self._of(packed, format, outputs, inputs)
+
+    def _gguf_rows(self, rows: slice) -> Tensor:
+        """GGUF's (rows, blocks, bytes), for rows from the start of a panel."""
+        format, _, inputs, _ = self._plan_key
+        panels = self._packed[rows.start // PANEL_ROWS : -(-rows.stop // PANEL_ROWS)]
+        if planes.is_planes(panels):
+            blocks = planes.from_planes(panels.flatten(0, 1), format, inputs)
+        else:
+            blocks = unpack(panels, FORMATS[format])
+        return blocks[: rows.stop - rows.start]
+
     @classmethod
     def _of(cls, packed: Tensor, format: str, outputs: int, inputs: int) -> "QuantizedWeight":
         made = object.__new__(cls)
@@ -128,21 +158,18 @@ class QuantizedWeight:
     def _from_rows(
         cls, matrix: Tensor, to_blocks: Callable[[Tensor], Tensor], format: str, inputs: int
     ) -> "QuantizedWeight":
-        packed = empty_packed(format, len(matrix), inputs, matrix.device)
-        for panels, rows in slabs(len(matrix), inputs) if not matrix.is_meta else ():
-            packed[panels] = pack(to_blocks(matrix[rows]), FORMATS[format])
-        return cls._of(packed, format, len(matrix), inputs)
+        sizes, in_planes = (format, len(matrix), inputs), planes.uses_planes(matrix.device)
+        packed = _filled(lambda rows: to_blocks(matrix[rows]), *sizes, matrix.device, in_planes)
+        return cls._of(packed, *sizes)
 
     def _rows(self, convert: Callable[[Tensor], Tensor], dtype: torch.dtype, each: int) -> Tensor:
-        format, outputs, inputs, _ = self._plan_key
+        format, outputs, inputs, device = self._plan_key
         width = inputs // FORMATS[format].values * each
         if not can_read(self._packed):  # a tracer would record every slab
-            blocks = unpack(self._packed, FORMATS[format])[:outputs]
-            return convert(blocks).reshape(outputs, width)
+            return convert(self._gguf_rows(slice(0, outputs))).reshape(outputs, width)
         matrix = self._packed.new_empty((outputs, width), dtype=dtype)
-        for panels, rows in slabs(outputs, inputs):
-            blocks = unpack(self._packed[panels], FORMATS[format])[: rows.stop - rows.start]
-            matrix[rows] = convert(blocks).flatten(1)
+        for _, rows in slabs(outputs, inputs, device):
+            matrix[rows] = convert(self._gguf_rows(rows)).flatten(1)
         return matrix
 
 
@@ -160,18 +187,41 @@ def check_width(name: str, inputs: int, format: str) -> None:
         raise ValueError(f"{name} has {inputs} inputs; {format} needs a multiple of {values}")
 
 
-def empty_packed(format: str, outputs: int, inputs: int, device: torch.device | None) -> Tensor:
+def _filled(
+    blocks_of: Callable[[slice], Tensor],
+    format: str,
+    outputs: int,
+    inputs: int,
+    device: torch.device,
+    in_planes: bool,
+) -> Tensor:
+    packed = empty_packed(format, outputs, inputs, device, in_planes)
+    for panels, rows in slabs(outputs, inputs, device) if not packed.is_meta else ():
+        blocks = blocks_of(rows)
+        packed[panels] = (
+            planes.to_planes(blocks, format) if in_planes else pack(blocks, FORMATS[format])
+        )
+    return packed
+
+
+def empty_packed(
+    format: str, outputs: int, inputs: int, device: torch.device | None, in_planes: bool = False
+) -> Tensor:
     values, size, *_ = FORMATS[format]
-    shape = (-(-outputs // PANEL_ROWS), inputs // values, PANEL_ROWS * size)
+    panels = (-(-outputs // PANEL_ROWS), inputs // values, PANEL_ROWS * size)
+    shape = planes.planes_shape(format, outputs, inputs) if in_planes else panels
     packed = torch.empty(shape, dtype=torch.uint8, device=device)
     if packed.is_cpu and can_read(packed):
         return bytes_on_huge_pages(packed.numel()).view(shape)
     return packed
 
 
-def slabs(outputs: int, inputs: int) -> Iterator[tuple[slice, slice]]:
+def slabs(
+    outputs: int, inputs: int, device: torch.device | None = None
+) -> Iterator[tuple[slice, slice]]:
     """Runs of whole panels, each with its rows."""
-    panels = max(_SLAB_VALUES // (PANEL_ROWS * inputs), 1) if inputs else 1
+    values = _SLAB_VALUES * (_GPU_SLABS if device and device.type == "cuda" else 1)
+    panels = max(values // (PANEL_ROWS * inputs), 1) if inputs else 1
     for row in range(0, outputs if inputs else 0, panels * PANEL_ROWS):
         first = row // PANEL_ROWS
         yield slice(first, first + panels), slice(row, min(row + panels * PANEL_ROWS, outputs))
