@@ -174,6 +174,7 @@ never_compiled = torch._disable_dynamo  # type: ignore[attr-defined]
 TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 # Inductor's allocator, which skips the dispatcher and takes a fifth of `torch.empty`'s time.
 empty_strided_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+empty_strided_cuda = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 def constant_result(function: _Function) -> _Function:

@@ -22,6 +22,7 @@ from kernel_loader.extensions.core.torch_private import (
     jit_tracing,
 )
 from kernel_loader.extensions.runtime.gradient import Gradient
+from kernel_loader.extensions.runtime.kept import keeping
 from kernel_loader.extensions.runtime.launch import Launch, native_value
 from kernel_loader.extensions.runtime.operators import Operator, operators_of
 from kernel_loader.extensions.runtime.recipe import Recipe, recipe_of
@@ -142,7 +143,8 @@ class Launcher:
         return self._direct[launch.name](*inputs)
 
     def _bound(self, launch: Launch, kernel: Function) -> Function:
-        return launch.bound_to(kernel, f"{launch.name} of {self._extension.name}")
+        bound = launch.bound_to(kernel, f"{launch.name} of {self._extension.name}")
+        return keeping(launch, bound) if self._extension._only_launches else bound
 
     def _anywhere(self, launch: Launch, operators: Operator) -> Function:
         """The launch for any mode, taking its inputs by place or by name."""

@@ -47,6 +47,7 @@ class _Extension:
     _declaration: "Op | None" = None  # the one that lists it
     _plain_torch = False  # it calls only torch's own operators, which every tool understands
     _checks_its_inputs = False  # its launches are safe on tensors that the op would refuse
+    _only_launches = False  # they follow from layouts and constants alone: see runtime/kept.py
 
     def __init__(
         self,

@@ -24,11 +24,13 @@ class GeluAndMulCpu(CpuExtension):
 class SiluAndMulTriton(TritonKernels):
     name = "silu_and_mul_triton"
     features = SiluAndMulCpu.features
+    _only_launches = True
 
 
 class GeluAndMulTriton(TritonKernels):
     name = "gelu_and_mul_triton"
     features = GeluAndMulCpu.features
+    _only_launches = True
 
 
 _SHARED = family(__name__, autocast="promote")

@@ -33,6 +33,7 @@ class RmsNormNpu(NpuExtension):
 
 class NormTriton(TritonKernels):
     features = ("backward", "empty", "mixed_dtypes")
+    _only_launches = True
 
 
 class LayerNormTriton(NormTriton):

@@ -37,6 +37,7 @@ class RotaryEmbeddingNpu(NpuExtension):
 class RotaryEmbeddingTriton(TritonKernels):
     name = "rotary_embedding_triton"
     features = RotaryEmbeddingCpu.features
+    _only_launches = True
 
 
 ROTARY_EMBEDDING = Op(

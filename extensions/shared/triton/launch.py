@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kernel_loader.extensions.runtime import kept
+from kernel_loader.extensions.shared.triton.direct import run_recorded
+
 
 class GpuFacts(NamedTuple):
     arch: str  # such as "sm90" or "gfx942"
@@ -32,11 +35,12 @@ def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *arguments: Any, **na
     """
     if 0 in grid:
         return
+    run = kernel.run if kept.thread.recorder is None else functools.partial(run_recorded, kernel)
     if on.is_cuda and on.get_device() != torch.cuda.current_device():
         with torch.cuda.device_of(on):  # Triton launches on the current device
-            kernel.run(*arguments, grid=grid, warmup=False, **named)
+            run(*arguments, grid=grid, warmup=False, **named)
     else:
-        kernel.run(*arguments, grid=grid, warmup=False, **named)
+        run(*arguments, grid=grid, warmup=False, **named)
 
 
 # Keywords for a launch whose `tl.device_assert` must be compiled in, without Triton's other checks.

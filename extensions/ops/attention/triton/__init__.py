@@ -24,6 +24,7 @@ class FlashAttentionTritonExtension(TritonKernels):
         *("value_dim", "empty", "backward"),
     )
     _module = "triton.launches"
+    _only_launches = True
 
     def _call_refusals(self, call: Call, machine: Machine) -> Iterator[Refusal]:
         yield from super()._call_refusals(call, machine)
@@ -51,6 +52,7 @@ class PagedAttentionTriton(TritonKernels):
     head_dims = FlashAttentionTritonExtension.head_dims
     features = _SCORE_FEATURES
     _module = "triton.cache_launches"
+    _only_launches = True
 
 
 class KvCacheWriteTriton(TritonKernels):

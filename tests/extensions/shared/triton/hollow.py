@@ -1,0 +1,75 @@
+"""The host's side of an H100, on CPU tensors. Triton runs all its own Python, but no kernel."""
+
+import types
+from typing import NamedTuple
+
+import torch
+
+from kernel_loader._dispatch import ops, routing
+from kernel_loader.extensions.core import waiting
+from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
+from kernel_loader.extensions.ops.attention.adapters.torch_cuda import cudnn_choice, cudnn_trial
+from kernel_loader.extensions.ops.attention.adapters.torch_cuda.cudnn_plans import Plans
+from tests.extensions.ops.attention.gpus.pretend import pretend
+from tests.support.machines import H100, machine
+
+
+class Started(NamedTuple):
+    kernel: object  # one for each specialization
+    grid: tuple
+    stream: int
+    arguments: tuple
+    is_direct: bool
+
+
+class HollowGpu:
+    """`starts` has what reached a compiled kernel's launcher."""
+
+    def __init__(self, monkeypatch, backend="cuda"):
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        self.starts, self.stream = [], 0
+        self.device = object()  # Triton keeps its kernels by device, and these must not last
+        self._target = GPUTarget(
+            *(("cuda", 90, 32) if backend == "cuda" else ("hip", "gfx942", 64))
+        )
+        driver = types.SimpleNamespace(
+            get_current_device=lambda: self.device,
+            get_current_stream=lambda device: self.stream,
+            get_current_target=lambda: self._target,
+        )
+        monkeypatch.setattr(type(triton.runtime.driver), "active", driver, raising=False)
+        monkeypatch.setattr(triton.runtime.driver, "active", driver, raising=False)
+        monkeypatch.setattr(triton.compiler, "compile", self._compile)
+        _route_as_on_a_gpu(monkeypatch, triton.__version__)
+
+    def _compile(self, source, **_):
+        from triton.compiler import CompiledKernel
+
+        def run(x, y, z, stream, function, metadata, for_hooks, before, after, *arguments):
+            assert (function, metadata) == ("function", "metadata")
+            is_direct = not any(map(torch.is_tensor, arguments))
+            self.starts.append(Started(kernel, (x, y, z), stream, arguments, is_direct))
+
+        kernel = object.__new__(CompiledKernel)
+        vars(kernel).update(src=source, name=source.name, run=run, _run=run, module="module")
+        kernel.function, kernel.packed_metadata = "function", "metadata"
+        kernel.metadata = types.SimpleNamespace(target=self._target)
+        return kernel
+
+
+def _route_as_on_a_gpu(monkeypatch, version):
+    def rank_on_the_gpu(extensions, settings, machine, call):
+        return rank(extensions, settings, machine, call and call._replace(device="cuda"))
+
+    rank = routing.rank
+    pretend(monkeypatch, machine(H100, packages={"triton": version}))
+    monkeypatch.setattr(routing, "rank", rank_on_the_gpu)
+    monkeypatch.setattr(TritonKernels, "devices", ("cuda", "cpu"))
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(waiting, "_is_host", lambda device: False)
+    monkeypatch.setattr("kernel_loader.extensions.ops.norms._torch_fuses_rms_norm", lambda: True)
+    monkeypatch.setattr(cudnn_choice, "_plans", Plans())
+    cudnn_trial.passes.cache_clear()
+    ops.forget()
