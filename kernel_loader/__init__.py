@@ -14,6 +14,7 @@ _importlib.import_module(f"{__name__}._stored")  # lets pickles find names that 
 # Exports are lazy, because setup.py imports this package where there is no torch.
 _EXPORTS = {
     "Extension": "extensions.core.bases.extension",
+    "HubExtension": "extensions.core.bases.hub",
     "KernelLoader": "_dispatch.loader",
     "NoKernelError": "extensions.core.refusal",
     "Op": "extensions.core.op",
@@ -35,6 +36,7 @@ _EXPORTS = {
 
 __all__ = [
     "Extension",
+    "HubExtension",
     "KernelLoader",
     "NoKernelError",
     "Op",
@@ -65,6 +67,7 @@ if _TYPE_CHECKING:
     from kernel_loader.extensions.core.bases.cpp import _CppExtension
     from kernel_loader.extensions.core.bases.cuda import _CudaExtension
     from kernel_loader.extensions.core.bases.extension import Extension, _Extension
+    from kernel_loader.extensions.core.bases.hub import HubExtension
     from kernel_loader.extensions.core.bases.triton import _TritonExtension
     from kernel_loader.extensions.core.op import Op
     from kernel_loader.extensions.core.refusal import NoKernelError

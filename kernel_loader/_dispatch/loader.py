@@ -19,6 +19,7 @@ from kernel_loader._dispatch.tuning.store import current_tuning
 from kernel_loader._dispatch.warn import warn_once
 from kernel_loader._stored import stored
 from kernel_loader.extensions.core.bases.extension import _Extension
+from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.op import Op
 from kernel_loader.extensions.core.undeclared import Undeclared
 
@@ -102,6 +103,10 @@ class KernelLoader:
     def _kernel(
         self, name: str, op: str, extensions: list[_Extension], settings: Settings
     ) -> Kernel:
+        for extension in extensions:
+            is_named = extension.name == name or extension.name.lower() in settings.prefer
+            if is_named and not settings.disables(extension.name):
+                extension._fetch(this_machine())
         declared, recipe = REGISTRY.declaration(op), (_restore, (name, *self._given))
         contract = declared._contract() if declared else Undeclared(op)
         tuned = settings.tuning and declared and len(extensions) > 1

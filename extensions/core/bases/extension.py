@@ -102,6 +102,9 @@ class _Extension:
 
         return folder_for_torch_builds()
 
+    def _fetch(self, machine: Machine) -> None:
+        """The user has asked for it by name, so it may download what it lacks."""
+
     def _machine_refusals(self, machine: Machine) -> Iterator[Refusal]:
         """Why it can serve nothing on this machine. Cheap: imports and builds nothing."""
         yield from self._unmet(machine, None)
