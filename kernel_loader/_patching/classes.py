@@ -35,6 +35,7 @@ from kernel_loader._replay.snapshot import REPLAY
 from kernel_loader._sdpa.override import SdpaOverride
 from kernel_loader._stored import stored
 from kernel_loader.nn._blocks import BlockLayer
+from kernel_loader.nn._stacks import StackHolder
 
 # What parametrizations and FSDP put in the subclasses that they make, besides properties.
 _WRAPPER_MEMBERS = {"__module__", "__doc__", "__deepcopy__", "__getstate__", "__slotnames__"}
@@ -90,9 +91,9 @@ def new_patched_layer(stock: Any) -> Module:
 def may_swap(module: Module) -> bool:
     """Not if another tool goes by the class, as those do that make one, or make its instances."""
     kind: Any = type(module)
-    if isinstance(module, BlockLayer | LazyModuleMixin | ScriptModule) or is_parametrized(module):
+    if isinstance(module, BlockLayer | StackHolder | LazyModuleMixin | ScriptModule):
         return False
-    if kind.forward is Module.forward or kind.forward in _OURS:
+    if is_parametrized(module) or kind.forward is Module.forward or kind.forward in _OURS:
         return False
     if any(getattr(kind, n) is not getattr(Module, n) for n in ("__new__", "__reduce__")):
         return False

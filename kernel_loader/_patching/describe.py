@@ -23,6 +23,7 @@ from kernel_loader._patching.routing import ATTENTION, BOUND_FORWARDS
 from kernel_loader.nn._attention import ProjectedAttention
 from kernel_loader.nn._blocks import BlockLayer
 from kernel_loader.nn._fit import is_plain
+from kernel_loader.nn._stacks import QuantizedStack
 from kernel_loader.nn._torch_serves import torch_serves
 
 _OURS = {nn.Linear.forward: "linear", nn.LayerNorm.forward: "layer_norm"}
@@ -59,6 +60,8 @@ def _status(layer: Module, libraries: Sequence[Rules], decided: dict[int, str]) 
     """None for one that does nothing, or only calls others."""
     if isinstance(layer, nn.QuantizedLinear):
         return f"quantized_linear, in {layer.format}"
+    if isinstance(layer, QuantizedStack):  # its holder has the row
+        return None
     if isinstance(layer, BlockLayer):
         return f"rows of blocks in {layer.format}"
     served = [status for rules in libraries if (status := rules.status(layer))]

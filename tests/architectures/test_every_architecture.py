@@ -50,7 +50,8 @@ def known_calls():
 def summary(calls):
     """Without those that depend on which experts are hit."""
     ops = collections.Counter(name.rpartition("_")[0] for name in calls.counts.elements())
-    for op in ("linear", "silu_and_mul", "gelu_and_mul") if "moe_dispatch" in ops else ():
+    of_experts = ("linear", "grouped_linear", "moe_route", "silu_and_mul", "gelu_and_mul")
+    for op in of_experts if "moe_dispatch" in ops else ():
         del ops[op]
     return ", ".join(f"{count} {op}" for op, count in sorted(ops.items()))
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kernel_loader.extensions.core.indices import check_range
+from kernel_loader.extensions.core.indices import OutOfRange, check_range
 from kernel_loader.extensions.ops.experts.contract import empty_routing
 from kernel_loader.extensions.runtime.native import NativeLibrary
 
@@ -25,9 +25,9 @@ class Dispatch:
         most = slots if capacity is None else capacity
         try:
             self._route(expert_ids=expert_ids, offsets=offsets, positions=positions, capacity=most)
-        except ValueError:
+        except ValueError as error:
             check_range("expert_ids", expert_ids, num_experts, "experts")  # names the value
-            raise
+            raise OutOfRange(error) from None
         rows = x.new_empty((slots if capacity is None else int(offsets[-1]), x.shape[1]))
         self._forward(tokens=x, rows=rows, positions=positions)
         return rows, offsets, positions

@@ -15,10 +15,10 @@ from torch.nn import Embedding, Module, MultiheadAttention, Parameter
 from kernel_loader._patching.quantizing.layers import (
     formats_of,
     layers_by_weight,
-    matrix_of,
+    sizes_of,
     to_blocks,
 )
-from kernel_loader._patching.quantizing.rules import is_linear
+from kernel_loader._patching.quantizing.rules import is_linear, rules_of
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight, check_width, format_named
 from kernel_loader.nn._attention import (
@@ -28,6 +28,7 @@ from kernel_loader.nn._attention import (
     projections_of,
 )
 from kernel_loader.nn._blocks import BlockLayer, format_in
+from kernel_loader.nn._stacks import Stack
 
 METHOD: Any = "kernel_loader"  # the name that checkpoints hold
 
@@ -109,9 +110,9 @@ class Loading:
                 self._expect(layer, name, format)
 
     def _expect(self, layer: Any, name: str, format: str) -> None:
-        if not (is_linear(type(layer)) or isinstance(layer, Embedding)):
+        if not (is_linear(type(layer)) or isinstance(layer, Embedding | Stack)):
             raise ValueError(f"the checkpoint has {name} in blocks, but it is no linear layer")
-        (outputs, inputs), (values, size, *_) = matrix_of(layer).shape, FORMATS[format]
+        (outputs, inputs), (values, size, *_) = sizes_of(layer), FORMATS[format]
         check_width(name, inputs, format)
         self.expected[layer] = name, format, layer.weight.dtype
         blocks = torch.empty(outputs, inputs // values * size, dtype=torch.uint8, device="meta")
@@ -131,6 +132,10 @@ def _layer_at(modules: dict[str, Module], place: str) -> Module | None:
         if not isinstance(parent, ProjectedAttention):
             hold_projections(parent, projections_of(parent))
         return parent._modules.get(name)
+    if parent is not None and place not in modules:
+        for stack in filter(None, (each.stacks_of(parent).get(name) for each in rules_of(parent))):
+            stack.take_place()
+            modules[place] = stack
     return modules.get(place)
 
 

@@ -9,13 +9,14 @@ import torch
 from torch.nn import Embedding, Linear, Module, MultiheadAttention, Parameter
 
 from kernel_loader._patching.products import stock_class
-from kernel_loader._patching.quantizing.layers import layers_by_weight, linear_class, matrix_of
+from kernel_loader._patching.quantizing.layers import layers_by_weight, linear_class, sizes_of
 from kernel_loader._patching.quantizing.rules import QuantizingRules, is_linear
 from kernel_loader._patching.quantizing.trial import multiplies_on_blocks
 from kernel_loader._patching.quantizing.weight_reads import weights_read
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS
 from kernel_loader.nn._attention import ProjectedAttention, projections_of
 from kernel_loader.nn._blocks import BlockLayer, is_transposed
+from kernel_loader.nn._stacks import Stack
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TASK_HEADS = {"classifier", "score", "qa_outputs"}  # which peft trains whole
@@ -35,10 +36,12 @@ def choose(
     """The model does not change."""
     modules = dict(model.named_modules(remove_duplicate=False))
     projections = {layer: found for layer in model.modules() if (found := _projections(layer))}
+    stacks = {m: found for m in model.modules() for r in rules if (found := r.stacks_of(m))}
+    added: dict[Module, Any] = {**projections, **stacks}
     for name, layer in [*modules.items()]:
-        modules |= {f"{name}.{n}".lstrip("."): new for n, new in projections.get(layer, {}).items()}
+        modules |= {f"{name}.{n}".lstrip("."): new for n, new in added.get(layer, {}).items()}
     skipped = _skipped(modules, skip)
-    linears = {layer for layer in modules.values() if is_linear(_stock_class(layer))}
+    linears = {layer for layer in modules.values() if _multiplies(layer)}
     reasons: dict[Module, str] = {}
     for name, layer in modules.items():
         if (layer in linears or isinstance(layer, Embedding)) and not isinstance(layer, BlockLayer):
@@ -47,9 +50,7 @@ def choose(
                 reasons.setdefault(layer, reason)
 
     names, groups = {layer: name for name, layer in reversed(modules.items())}, {}
-    for group in layers_by_weight(
-        m for m in dict.fromkeys(modules.values()) if m not in projections
-    ):
+    for group in layers_by_weight(m for m in dict.fromkeys(modules.values()) if m not in added):
         if linears & {*group} and _can_share(group) and not reasons.keys() & group:
             groups[f"{names[group[0]]}.weight".lstrip(".")] = group
         else:
@@ -58,8 +59,15 @@ def choose(
     for attention, layers in [*projections.items()]:
         if all(layer in reasons for layer in layers.values()):
             reasons[attention] = reasons[projections.pop(attention).popitem()[1]]
+    for holder, parts in stacks.items():
+        for part in filter(reasons.__contains__, parts.values()):
+            reasons[holder] = reasons.pop(part)
     told = {layer: why for layer, why in reasons.items() if not isinstance(layer, Embedding)}
     return Choice(groups, projections, told)
+
+
+def _multiplies(layer: Module) -> bool:
+    return isinstance(layer, Stack) or is_linear(_stock_class(layer))
 
 
 def _projections(layer: Any) -> dict[str, Linear]:
@@ -114,11 +122,14 @@ def _by_kind(layer: Any, format: str) -> str | None:
         return "another tool wraps it"
     if type(weight) is not Parameter or weight.layout is not torch.strided or weight.is_meta:
         return "its weight is not a plain tensor with values"
-    if weight.dtype not in _DTYPES or weight.dim() != 2:
+    if weight.dtype not in _DTYPES or weight.dim() != 2 + (kind is Stack):
         return "its weight is not a matrix of float32, bfloat16 or float16"
-    (outputs, inputs), block = matrix_of(layer).shape, FORMATS[format].values
+    (outputs, inputs), block = sizes_of(layer), FORMATS[format].values
     if inputs % block or not inputs:
         return f"its {inputs} inputs do not fill blocks of {block}"
+    if kind is Stack:  # each expert, and each half of a gate, starts a panel
+        unit, each = PANEL_ROWS * (1 + ("gate" in layer.parameter)), outputs // (layer.experts or 1)
+        return f"its {each} outputs are no multiple of {unit}" if each % unit or not each else None
     if outputs < PANEL_ROWS:
         return f"it has fewer than {PANEL_ROWS} outputs"
     return None if _computes_as_torchs(layer, kind) else f"{kind.__name__} has code of its own"
@@ -145,6 +156,8 @@ def _stock_class(module: Module) -> Any:
 
 
 def _can_share(group: list[Module]) -> bool:
+    if any(isinstance(layer, Stack) for layer in group):
+        return len(group) == 1
     weight = group[0]._parameters.get("weight")
     return all(
         (is_linear(kind) or issubclass(kind, Embedding))

@@ -17,6 +17,7 @@ from kernel_loader._patching.quantizing.rules import is_plain_linear
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.nn._attention import ProjectedAttention, drop_projections
 from kernel_loader.nn._blocks import BlockLayer, is_transposed
+from kernel_loader.nn._stacks import QuantizedStack, Stack
 from kernel_loader.nn._subclasses import subclass_on
 
 NOT_QUANTIZED = "_kernel_loader_not_quantized"  # on a layer that stays in floats: the reason
@@ -24,7 +25,17 @@ NOT_QUANTIZED = "_kernel_loader_not_quantized"  # on a layer that stays in float
 
 def matrix_of(layer: Any) -> Any:
     """A float layer's weight as (outputs, inputs)."""
+    if isinstance(layer, Stack):
+        return layer.matrix()
     return layer.weight.t() if is_transposed(type(layer)) else layer.weight
+
+
+def sizes_of(layer: Any) -> tuple[int, int]:
+    """Those of `matrix_of`, which may copy."""
+    if isinstance(layer, Stack):
+        return layer.out_features, layer.in_features
+    outputs, inputs = matrix_of(layer).shape
+    return outputs, inputs
 
 
 def linear_class(stock: type) -> Any:
@@ -62,6 +73,11 @@ def to_blocks(layers: Sequence[Any], weight: QuantizedWeight, dtype: torch.dtype
             state.pop(name, None)
         if isinstance(layer, Embedding):
             layer.__class__ = embedding_class(stock)
+        elif isinstance(layer, Stack):
+            unpatch_layer(layer.holder)
+            vars(layer.holder).pop(NOT_QUANTIZED, None)
+            layer.take_place()
+            layer.__class__ = QuantizedStack
         else:
             layer.__class__ = linear_class(stock)
             layer.out_features, layer.in_features = weight.shape

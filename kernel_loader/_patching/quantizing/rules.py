@@ -8,6 +8,7 @@ import sys
 from torch.nn import Linear, Module
 
 from kernel_loader._patching.libraries import libraries_of
+from kernel_loader.nn._stacks import Stack
 
 _WITH_RULES = ("transformers", "diffusers", "sentence_transformers")
 
@@ -22,6 +23,10 @@ class QuantizingRules:
     def keeps_floats_in(self, parent: Module) -> str | None:
         """Why the layers that are this module's children stay in floats, if they do."""
         return None
+
+    def stacks_of(self, layer: Module) -> dict[str, Stack]:
+        """New stand-ins for its experts' float matrices, by the names they would have in it."""
+        return {}
 
     def check(self, model: Module) -> None:
         """Raises if it cannot be quantized. The model may only contain the library's own."""

@@ -13,6 +13,7 @@ from kernel_loader.integrations.transformers.attention.switch import restore_att
 from kernel_loader.integrations.transformers.configs import EXPERTS, withdraw_choice
 from kernel_loader.integrations.transformers.model_class import FUSED_LOSS, unwrap_class_if_idle
 from kernel_loader.integrations.transformers.probing import steps_aside
+from kernel_loader.nn._stacks import Stack
 
 __all__ = [
     "attention_status",
@@ -22,9 +23,11 @@ __all__ = [
     "register",
     "restore_attention",
     "restore_experts",
+    "stacks_of",
     "switch_attention",
     "switch_experts",
     "unfuse_loss",
+    "why_experts_stay_floats",
 ]
 
 _DOES_NOT_FIT = "it does not fit this release of transformers"
@@ -73,6 +76,23 @@ def experts_status(layer: Module) -> str | None:
     except ImportError:
         return f"left alone: {_DOES_NOT_FIT}"
     return switch.experts_status(layer)
+
+
+def stacks_of(layer: Module) -> dict[str, Stack]:
+    if _may_be_experts(layer):
+        with steps_aside("mixture-of-experts layers stay in floats"):
+            from kernel_loader.integrations.transformers.experts import quantized
+
+            return quantized.stacks_of(layer)
+    return {}
+
+
+def why_experts_stay_floats(layer: Module) -> str | None:
+    if not stacks_of(layer):
+        return None
+    from kernel_loader.integrations.transformers.experts.quantized import why_not_stacked
+
+    return why_not_stacked(layer)
 
 
 def fuse_loss(model: Module) -> None:

@@ -23,6 +23,7 @@ from tests.support.dropins import assert_near  # noqa: E402
 from tests.support.operators import Operators  # noqa: E402
 
 ROUTING = {"moe_dispatch_cpu", "linear_cpu", "moe_combine_cpu"}
+TOGETHER = {"moe_dispatch_cpu", "grouped_linear_cpu", "moe_combine_cpu"}
 VARIANTS = {
     "silu": ("qwen3_moe", {}, {"silu_and_mul_cpu"}),
     "gelu": ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, {"gelu_and_mul_cpu"}),
@@ -57,7 +58,7 @@ def pair(layer):
 @pytest.fixture(autouse=True)
 def our_product(monkeypatch):
     """On some CPUs, torch's would serve the experts that have many rows."""
-    monkeypatch.setenv("KERNEL_LOADER_PREFER", "linear_cpu")
+    monkeypatch.setenv("KERNEL_LOADER_PREFER", "linear_cpu,grouped_linear_cpu")
     ops.forget()
     yield
     ops.forget()
@@ -85,11 +86,12 @@ def test_values_and_gradients_are_those_of_eager(variant, tokens):
     with record_calls() as calls:
         ours = with_gradients(layer, *inputs)
     assert set(calls.counts) == ROUTING | gate
-    assert {f"{op}_cpu" for op in experts_status(layer).split(", ")} == ROUTING | gate
+    assert {f"{op}_cpu" for op in experts_status(layer).split(", ")} == ROUTING | TOGETHER | gate
     for got, want in zip(ours, with_gradients(stock, *inputs), strict=True):
         assert_near(got, want)
-    with torch.inference_mode():
+    with torch.inference_mode(), record_calls() as calls:
         assert_near(layer(*inputs), ours[0])
+    assert set(calls.counts) == TOGETHER
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """A layer of experts, as a dispatch, the experts' two products, and a combine."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,51 +10,86 @@ from transformers.integrations import moe
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader._patching.activations import GATING
 from kernel_loader._patching.recording.programs import activation_of
-from kernel_loader.extensions.core.modes import wants_grad
+from kernel_loader.extensions.core.modes import is_traced, wants_grad
 from kernel_loader.extensions.core.torch_private import has_global_hooks
+from kernel_loader.extensions.ops.experts.grouped.contract import counts_of
+from kernel_loader.extensions.shared.products.activations import ACTIVATION_CODES
+from kernel_loader.nn._stacks import QuantizedStack, child_name
 
 # From this many rows to an expert, joining its results with the others' costs more than the calls.
 _MANY_ROWS = 16
+_ACTIVATIONS: dict[int | None, str | None] = {code: name for name, code in ACTIVATION_CODES.items()}
 
 
 class Projection(NamedTuple):
     """Of all the experts, stacked."""
 
-    weight: Tensor
+    weight: Any  # a tensor as the layer holds it, or a QuantizedWeight
     bias: Tensor | None
+    experts: int
+
+
+def stack_names(layer: Any) -> tuple[str, str]:
+    return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
 
 
 def projections(layer: Any) -> tuple[Projection, Projection]:
-    up = layer.gate_up_proj if layer.has_gate else layer.up_proj
-    if not layer.has_bias:
-        return Projection(up, None), Projection(layer.down_proj, None)
-    up_bias = layer.gate_up_proj_bias if layer.has_gate else layer.up_proj_bias
-    return Projection(up, up_bias), Projection(layer.down_proj, layer.down_proj_bias)
+    up, down = stack_names(layer)
+    return _projection(layer, up), _projection(layer, down)
+
+
+def _projection(layer: Any, name: str) -> Projection:
+    bias = getattr(layer, f"{name}_bias") if layer.has_bias else None
+    if isinstance(stack := layer._modules.get(child_name(name)), QuantizedStack):
+        return Projection(stack._blocks(), bias, stack.experts)
+    weight = getattr(layer, name)
+    return Projection(weight, bias, weight.shape[0] if weight.dim() else 0)
+
+
+def fused_activation(layer: Any) -> str | None:
+    """What `grouped_linear` computes in place of the layer's own activation or gate."""
+    if is_traced() or has_global_hooks() or (layer.has_gate and not _has_usual_gate(layer)):
+        return None
+    return _ACTIVATIONS.get(activation_of(layer.act_fn))
 
 
 def fused_gate(layer: Any) -> tuple[str, ...] | None:
     """The op that computes the layer's gate, and its further arguments."""
-    gate = getattr(layer._apply_gate, "__func__", None)
-    if not layer.has_gate or gate is not moe._default_apply_gate:
+    if is_traced() or has_global_hooks() or not (layer.has_gate and _has_usual_gate(layer)):
         return None
-    return None if has_global_hooks() else GATING.get(activation_of(layer.act_fn))
+    return GATING.get(activation_of(layer.act_fn))
 
 
-def run_experts(
+def _has_usual_gate(layer: Any) -> bool:
+    return getattr(layer._apply_gate, "__func__", None) is moe._default_apply_gate
+
+
+def run_together(
     layer: Any, up: Projection, down: Projection, x: Tensor, ids: Tensor, weights: Tensor
-) -> Tensor | None:
-    """Two products for each expert that was hit, which the host must learn.
+) -> Tensor:
+    """All experts in each of two calls. Python reads no value, so a replay can follow."""
+    rows, offsets, positions = kernel("moe_dispatch")(x, ids, up.experts)
 
-    None if an id names no expert: what that means is up to the former implementation.
-    """
-    if not ids.is_cpu and ((ids < 0) | (ids >= up.weight.shape[0])).any():
-        return None
-    try:
-        rows, offsets, positions = kernel("moe_dispatch")(x, ids, up.weight.shape[0])
-    except ValueError:
-        return None
-    spans = enumerate(itertools.pairwise(offsets.tolist()))
-    found = {expert: end - start for expert, (start, end) in spans if end > start}
+    def product(rows: Tensor, projection: Projection, *after: Any) -> Any:
+        weight = projection.weight
+        weight = weight.mT if layer.is_transposed and isinstance(weight, Tensor) else weight
+        return kernel("grouped_linear")(rows, weight, offsets, projection.bias, *after)
+
+    if not wants_grad(rows) and (activation := fused_activation(layer)):
+        inner = product(rows, up, activation, layer.has_gate)
+    else:
+        inner = _activate(layer, fused_gate(layer), product(rows, up))
+    rows = product(inner, down)
+    experts = _expert_of_each(rows, offsets) if layer.has_post_expert_norm else None
+    return _combine(layer, rows, experts, positions, weights).to(x.dtype)
+
+
+def run_apart(
+    layer: Any, up: Projection, down: Projection, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """Two products for each expert that was hit, which the host must learn."""
+    rows, offsets, positions = kernel("moe_dispatch")(x, ids, up.experts)
+    found = counts_of(offsets)
     hit, counts = list(found), list(found.values())
     ups, downs = (_of_experts(each, hit, layer.is_transposed) for each in (up, down))
     linear, gate = kernel("linear"), fused_gate(layer)
@@ -75,7 +109,7 @@ def run_grouped(
     layer: Any, up: Projection, down: Projection, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
     """On transformers' own grouped products. Nothing else here waits for the device."""
-    rows, offsets, positions = kernel("moe_dispatch")(x, ids, up.weight.shape[0])
+    rows, offsets, positions = kernel("moe_dispatch")(x, ids, up.experts)
     ends = offsets[1:].int()
     is_needed = layer.has_bias or layer.has_post_expert_norm
     experts = _expert_of_each(rows, offsets) if is_needed else None

@@ -8,9 +8,11 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from kernel_loader._patching.libraries import outermost
+from kernel_loader._patching.recording.record import code_class
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES
 from kernel_loader.extensions.core.autocast import autocast_dtype
-from kernel_loader.extensions.core.modes import is_traced, watcher
+from kernel_loader.extensions.core.indices import OutOfRange
+from kernel_loader.extensions.core.modes import is_traced, wants_grad, watcher
 from kernel_loader.extensions.core.torch_private import (
     constant_result,
     dispatch_modes,
@@ -26,11 +28,13 @@ from kernel_loader.integrations.transformers.experts.forward import (
     Projection,
     fused_gate,
     projections,
-    run_experts,
+    run_apart,
     run_grouped,
+    run_together,
 )
 from kernel_loader.integrations.transformers.probing import require
 from kernel_loader.nn._fit import NARROW_DTYPES, is_plain, is_plain_beside
+from kernel_loader.nn._stacks import StackHolder
 
 _INTERNALS = (
     "ALL_EXPERTS_FUNCTIONS ExpertsInterface _default_apply_gate _grouped_linear "
@@ -43,6 +47,8 @@ _FLAGS = ("_is_expert_parallel", "has_bias", "has_gate", "has_post_expert_norm",
 _FORMER_EXPERTS = "_kernel_loader_former_experts"  # pickles hold this name
 _IN_PLAIN_TORCH = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _GPUS = ("cuda",)
+# Up to this many rows for each expert, one call for all of them beats one for each.
+_ROWS_TOGETHER = {"cpu": 128, "cuda": 16}
 
 
 def register_experts() -> None:
@@ -52,7 +58,7 @@ def register_experts() -> None:
 def switch_experts(model: Module) -> None:
     """Layers that share a config switch together, so one that cannot holds back the rest."""
     register_experts()
-    layers: list[Any] = [layer for layer in model.modules() if _is_experts(layer)]
+    layers: list[Any] = [layer for layer in model.modules() if is_experts(layer)]
     if missing := [flag for layer in layers for flag in _FLAGS if not hasattr(layer, flag)]:
         raise ImportError(f"a layer of experts has no {missing[0]}")
     models = list(outermost(model, PreTrainedModel))
@@ -78,10 +84,13 @@ def forget_former_experts(model: Module) -> None:
 
 def experts_status(module: Module) -> str | None:
     layer: Any = module
-    if not _is_experts(layer):
+    if not is_experts(layer):
         return None
     if not all(hasattr(layer, flag) for flag in _FLAGS):
-        return "left alone: it does not fit this release of transformers"
+        return f"left alone: {why_not_ours(layer)}"
+    if isinstance(layer, StackHolder):
+        formats = dict.fromkeys(stack.format for stack in layer._stacks().values())
+        return f"{_ops(layer, 'grouped_linear')}, in {' and '.join(formats)}"
     reason = _why_not_switched(layer) or _why_not_served(layer)
     reason = reason or _why_not_multiplied(*projections(layer))
     if not reason and (name := layer.config._experts_implementation) != NAME:
@@ -91,14 +100,17 @@ def experts_status(module: Module) -> str | None:
         reason = 'on a GPU, "batched_mm" has no rows to sort'
     if reason:
         return f"left alone: {reason}"
-    gate = fused_gate(layer)
-    products = () if is_on_a_gpu and _former_name(layer) != "eager" else ("linear",)
-    return ", ".join(("moe_dispatch", *products, *(gate[:1] if gate else ()), "moe_combine"))
+    keeps_products = is_on_a_gpu and _former_name(layer) != "eager"
+    return _ops(layer) if keeps_products else _ops(layer, "grouped_linear", "linear")
+
+
+def _ops(layer: Any, *products: str) -> str:
+    return ", ".join(("moe_dispatch", *products, *(fused_gate(layer) or ())[:1], "moe_combine"))
 
 
 def experts(layer: Any, *args: Any, **keywords: Any) -> Any:
     """What `ExpertsInterface` calls. A call that ours would not treat alike is handed over."""
-    is_watched = is_traced() or watcher() or functorch_active() or dispatch_modes()
+    is_watched = is_traced() or watcher() or functorch_active()
     if not (is_watched or keywords or len(args) != 3 or _why_not_served(layer)):
         up, down = projections(layer)
         if not _why_not_multiplied(up, down) and _fits(layer, up, *args):
@@ -109,16 +121,39 @@ def experts(layer: Any, *args: Any, **keywords: Any) -> Any:
 
 
 def _run(layer: Any, up: Projection, down: Projection, x: Any, ids: Any, weights: Any) -> Any:
-    """On a GPU the products stay of the former kind, so no wait for the device is added."""
+    """None if an id names no expert: what that means is up to the former implementation.
+
+    On a GPU the products stay of the former kind, so no wait for the device is added.
+    """
     name = _former_name(layer) if x.device.type in _GPUS else "eager"
     if name == "auto":
         name = moe.get_best_experts_implementation(layer, x, ids)
-    if name == "batched_mm":
+    trains = any(map(wants_grad, (x, up.weight, up.bias, down.weight, down.bias)))
+    is_small = not trains and ids.numel() <= _ROWS_TOGETHER[x.device.type] * up.experts
+    run = run_grouped if name != "eager" else run_together if is_small else run_apart
+    if name == "batched_mm" or (run is not run_together and dispatch_modes()):
         return None
-    return (run_experts if name == "eager" else run_grouped)(layer, up, down, x, ids, weights)
+    if name == "eager" and not ids.is_cpu and ((ids < 0) | (ids >= up.experts)).any():
+        return None
+    try:
+        return run(layer, up, down, x, ids, weights)
+    except OutOfRange:
+        return None
 
 
-def _is_experts(layer: Any) -> bool:
+def why_not_ours(layer: Any) -> str | None:
+    """Why our ops could never stand for its code."""
+    if not all(hasattr(layer, flag) for flag in _FLAGS):
+        return "it does not fit this release of transformers"
+    stock = layer._float_class if isinstance(layer, StackHolder) else code_class(layer)
+    if not _dispatches(inspect.unwrap(stock.forward, stop=_dispatches)):
+        return "it has code of its own"
+    if "forward" in vars(layer):
+        return "another tool wraps it"
+    return _why_not_switched(layer) or _why_not_served(layer)
+
+
+def is_experts(layer: Any) -> bool:
     return "config" in vars(layer) and _dispatcher(type(layer)) is not None
 
 
@@ -146,7 +181,7 @@ def _why_not_served(layer: Any) -> str | None:
 
 
 def _why_not_multiplied(up: Projection, down: Projection) -> str | None:
-    for tensor in (*up, *down):
+    for tensor in (up.weight, up.bias, down.weight, down.bias):
         if tensor is None:
             continue
         if not is_plain(tensor):

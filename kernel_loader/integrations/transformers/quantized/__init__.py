@@ -6,8 +6,10 @@ from transformers import PreTrainedModel
 from kernel_loader._patching.libraries import outermost
 from kernel_loader._patching.quantizing.checkpoints import check_no_other_quantizer
 from kernel_loader._patching.quantizing.rules import QuantizingRules
+from kernel_loader.integrations.transformers import parts
 from kernel_loader.integrations.transformers.probing import steps_aside
 from kernel_loader.integrations.transformers.quantized.saving import wrap_save_pretrained
+from kernel_loader.nn._stacks import Stack
 
 _NO_QUANTIZER = "transformers will not load, dequantize or recognise quantized models"
 
@@ -23,6 +25,12 @@ class _Rules(QuantizingRules):
         "transformers.pytorch_utils.Conv1D",
         "transformers.models.falcon.modeling_falcon.FalconLinear",
     )
+
+    def keeps_floats_in(self, parent: Module) -> str | None:
+        return parts.why_experts_stay_floats(parent)
+
+    def stacks_of(self, layer: Module) -> dict[str, Stack]:
+        return parts.stacks_of(layer)
 
     def check(self, model: Module) -> None:
         check_no_other_quantizer(outermost(model, PreTrainedModel))
