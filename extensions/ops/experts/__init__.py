@@ -1,10 +1,15 @@
-"""`moe_dispatch` sorts tokens by their experts, `grouped_linear` multiplies each expert's rows,
-and `moe_combine` sums them back."""
+"""A mixture of experts: `moe_route` chooses them, `moe_dispatch` sorts the tokens by them,
+`grouped_linear` multiplies each expert's rows, and `moe_combine` sums those back."""
 
 from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
 from kernel_loader.extensions.core.op import Op, family
 from kernel_loader.extensions.shared.cpu import CpuExtension
 from kernel_loader.extensions.shared.products.libraries import BothProducts
+
+
+class MoeRouteCpu(CpuExtension):
+    name = "moe_route_cpu"
+    features = ("backward",)
 
 
 class MoeDispatchCpu(CpuExtension):
@@ -43,4 +48,6 @@ MOE_COMBINE = Op(
 GROUPED_LINEAR = Op(
     "grouped_linear", [GroupedLinearCpu], **family(f"{__name__}.grouped", dtype_of="x")
 )
-OPS = (MOE_DISPATCH, MOE_COMBINE, GROUPED_LINEAR)
+_ROUTE = {"contract": f"{__name__}.route", "samples": f"{__name__}.route_samples"}
+MOE_ROUTE = Op("moe_route", [MoeRouteCpu], **family(__name__, **_ROUTE, dtype_of="logits"))
+OPS = (MOE_ROUTE, MOE_DISPATCH, MOE_COMBINE, GROUPED_LINEAR)

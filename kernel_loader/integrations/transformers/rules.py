@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from kernel_loader import _stored
 from kernel_loader._patching.libraries import Forward, Replacement, Rules
 from kernel_loader.integrations.transformers import parts
+from kernel_loader.integrations.transformers.experts.routers import router_replacement
 from kernel_loader.integrations.transformers.generate import switch as generate
 from kernel_loader.integrations.transformers.layers.attention import attention_forward
 from kernel_loader.integrations.transformers.layers.code import bare_forward, repeats_angles
@@ -60,7 +61,11 @@ class _Rules(Rules):
         if repeats_angles(stock):
             return Replacement(tables_forward(stock), "its own code, for rotary_embedding", True)
         attention = attention_forward(stock)
-        return Replacement(*attention, True) if attention else conv1d_replacement(stock)
+        return (
+            Replacement(*attention, True)
+            if attention
+            else conv1d_replacement(stock) or router_replacement(stock)
+        )
 
     def unwrapped(self, stock: type[Module]) -> tuple[Forward, frozenset[str]] | None:
         function, renamed = bare_forward(stock)

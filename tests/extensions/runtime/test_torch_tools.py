@@ -45,6 +45,7 @@ CALLS = {
         lambda r, n: (r(n, 3), torch.zeros(n, 1, dtype=torch.int64)),
         {"num_experts": 2, "capacity": 4},
     ),
+    "moe_route": (lambda r, n: (r(n, n + 2),), {"top_k": 2, "normalize": True}),
     "paged_attention": (
         lambda r, n: (
             *(r(1, 1, 2, 4), r(n, 2, 1, 4), r(n, 2, 1, 4)),
