@@ -71,7 +71,7 @@ def typed_lines() -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--format", choices=["q8_0", "q4_0"], default="q8_0")
+    parser.add_argument("--format", choices=["q8_0", "q4_k_m", "q4_0"], default="q8_0")
     parser.add_argument("--gguf", type=Path, help="SmolLM2's file; written if there is none")
     parser.add_argument("--say", action="append", help="a message, in place of typing; repeatable")
     parser.add_argument("--max-new-tokens", type=int, default=200)

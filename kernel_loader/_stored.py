@@ -39,6 +39,7 @@ _HOMES = {
     "new_fused_model": f"{_TRANSFORMERS}.model_class:new_wrapped_model",
     "BlockConfig": f"{_TRANSFORMERS}.quantized.quantizer",
     "BlockQuantizer": f"{_TRANSFORMERS}.quantized.quantizer",
+    "cast_input": f"{_TRANSFORMERS}.quantized.wide_layers",
     "CPUAdamOptimizer": f"{_COLOSSALAI}._cpu_adam",
     "forward_affine": f"{_COLOSSALAI}._layer_norm:LayerNorm().forward_affine",
     "backward_affine": f"{_COLOSSALAI}._layer_norm:LayerNorm().backward_affine",

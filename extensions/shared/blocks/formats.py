@@ -15,6 +15,7 @@ Name = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "
 NUMBERS = {name: number for number, name in enumerate(get_args(Name))}  # as the kernels know them
 
 PANEL_ROWS = 32
+_FIELD_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class Format(NamedTuple):
@@ -51,12 +52,14 @@ def pack(blocks: Tensor, format: Format) -> Tensor:
     """From (rows, blocks, bytes) to (panels, blocks, 32 * bytes), with rows of zeros to fill."""
     rows, count, _ = blocks.shape
     panels = -(-rows // PANEL_ROWS)
-    padded = F.pad(blocks, (0, 0, 0, 0, 0, panels * PANEL_ROWS - rows))
-    by_panel = padded.reshape(panels, PANEL_ROWS, count, format.size)
-    parts = [
-        by_panel[..., start:end].unflatten(3, (-1, unit)).permute(0, 2, 3, 1, 4).flatten(2)
-        for start, end, unit in format.spans()
-    ]
+    if rows % PANEL_ROWS:
+        blocks = F.pad(blocks, (0, 0, 0, 0, 0, panels * PANEL_ROWS - rows))
+    by_panel, parts = blocks.reshape(panels, PANEL_ROWS, count, format.size), []
+    for start, end, unit in format.spans():
+        fields = by_panel[..., start:end].unflatten(3, (-1, unit))
+        if blocks.is_cpu:  # which moves a whole field as fast as one byte
+            fields = fields.clone(memory_format=torch.contiguous_format).view(_FIELD_DTYPES[unit])
+        parts.append(fields.permute(0, 2, 3, 1, 4).contiguous().flatten(2).view(torch.uint8))
     return torch.cat(parts, 2)
 
 

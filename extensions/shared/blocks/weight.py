@@ -11,7 +11,7 @@ from kernel_loader.extensions.core.arguments import FLOAT_DTYPES, check_dtype
 from kernel_loader.extensions.core.modes import can_read
 from kernel_loader.extensions.runtime.pages import bytes_on_huge_pages
 from kernel_loader.extensions.shared.blocks import planes
-from kernel_loader.extensions.shared.blocks.encoding import ENCODERS
+from kernel_loader.extensions.shared.blocks.encoding import encode
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS, pack, unpack
 
 _SLAB_VALUES = 1 << 20  # converted at once, which bounds the working memory
@@ -34,23 +34,12 @@ class QuantizedWeight:
 
     @classmethod
     def quantize(cls, weight: Tensor, format: str = "q8_0") -> "QuantizedWeight":
-        """Round a float matrix to "q8_0" or "q4_0"."""
-        format = format_named(format, ENCODERS)
+        """Round a float matrix to the blocks of any format."""
+        format = format_named(format, FORMATS)
         _check_matrix("weight", weight, FLOAT_DTYPES, "(outputs, inputs)")
         inputs = weight.shape[1]
         check_width("weight", inputs, format)
-
-        def encode(rows: Tensor) -> Tensor:
-            groups = rows.detach().float().reshape(len(rows), inputs // 32, 32)
-            blocks = ENCODERS[format](groups)
-            if FORMATS[format].has_bad_scale(blocks):
-                fault = (
-                    "is too large for float16 scales" if rows.isfinite().all() else "is not finite"
-                )
-                raise ValueError(f"weight has a value that {fault}")
-            return blocks
-
-        return cls._from_rows(weight, encode, format, inputs)
+        return cls._from_rows(weight, lambda rows: encode(rows, format), format, inputs)
 
     @classmethod
     def from_gguf(cls, blocks: Tensor, format: str) -> "QuantizedWeight":

@@ -1,5 +1,6 @@
 """Which layers `quantize` swaps, and why it leaves the others in floats."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from types import MethodType
@@ -10,10 +11,11 @@ from torch.nn import Embedding, Linear, Module, MultiheadAttention, Parameter
 
 from kernel_loader._patching.products import stock_class
 from kernel_loader._patching.quantizing.layers import layers_by_weight, linear_class, sizes_of
+from kernel_loader._patching.quantizing.recipes import LEAST_BLOCK, format_for
 from kernel_loader._patching.quantizing.rules import QuantizingRules, is_linear
 from kernel_loader._patching.quantizing.trial import multiplies_on_blocks
 from kernel_loader._patching.quantizing.weight_reads import weights_read
-from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS
+from kernel_loader.extensions.shared.blocks.formats import PANEL_ROWS
 from kernel_loader.nn._attention import ProjectedAttention, projections_of
 from kernel_loader.nn._blocks import BlockLayer, is_transposed
 from kernel_loader.nn._stacks import Stack
@@ -21,17 +23,24 @@ from kernel_loader.nn._stacks import Stack
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TASK_HEADS = {"classifier", "score", "qa_outputs"}  # which peft trains whole
 _ADAPTER_PARTS = {"base_layer", "original_module"}  # where peft's wrappers keep what they wrap
+# Embeddings of anything but tokens are small, and their errors reach every token alike.
+_OTHER_TABLES = re.compile(r"(^|_)(pos|wpe|type|rel|bias|dist|time)", re.IGNORECASE)
 _IS_READ = "the model's code reads its weight"
 
 
 class Choice(NamedTuple):
     groups: dict[str, list[Module]]  # of layers that share a weight, by that weight's name
+    formats: dict[str, str]  # by the same names
     projections: dict[Module, dict[str, Linear]]  # new layers that each attention must take
     reasons: dict[Module, str]  # for the layers that stay in floats
 
 
 def choose(
-    model: Module, format: str, skip: str | Iterable[str], rules: list[QuantizingRules]
+    model: Module,
+    recipe: str,
+    skip: str | Iterable[str],
+    rules: list[QuantizingRules],
+    before_loading: bool = False,
 ) -> Choice:
     """The model does not change."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -42,19 +51,25 @@ def choose(
         modules |= {f"{name}.{n}".lstrip("."): new for n, new in added.get(layer, {}).items()}
     skipped = _skipped(modules, skip)
     linears = {layer for layer in modules.values() if _multiplies(layer)}
+    known = linears | {layer for layer in modules.values() if isinstance(layer, Embedding)}
     reasons: dict[Module, str] = {}
     for name, layer in modules.items():
-        if (layer in linears or isinstance(layer, Embedding)) and not isinstance(layer, BlockLayer):
-            reason = _by_place(name, modules, skipped, rules) or _by_kind(layer, format)
+        if layer in known and not isinstance(layer, BlockLayer):
+            reason = _by_place(name, modules, skipped, rules) or _by_kind(layer, before_loading)
             if reason:
                 reasons.setdefault(layer, reason)
 
-    names, groups = {layer: name for name, layer in reversed(modules.items())}, {}
+    names, groups, formats = {layer: name for name, layer in reversed(modules.items())}, {}, {}
     for group in layers_by_weight(m for m in dict.fromkeys(modules.values()) if m not in added):
-        if linears & {*group} and _can_share(group) and not reasons.keys() & group:
-            groups[f"{names[group[0]]}.weight".lstrip(".")] = group
+        name, multiplies = names[group[0]], not linears.isdisjoint(group)
+        if group[0] in known and not multiplies and _OTHER_TABLES.search(name.rpartition(".")[2]):
+            reasons.setdefault(group[0], "it is no table of tokens")
+        if _can_share(group) and not reasons.keys() & group:
+            key, inputs = f"{name}.weight".lstrip("."), sizes_of(group[0])[1]
+            is_head = multiplies and not linears.issuperset(group)
+            groups[key], formats[key] = group, format_for(recipe, name, inputs, modules, is_head)
         else:
-            for layer in linears & {*group}:
+            for layer in known.intersection(group):
                 reasons.setdefault(layer, "it shares its weight with a layer that stays in floats")
     for attention, layers in [*projections.items()]:
         if all(layer in reasons for layer in layers.values()):
@@ -62,8 +77,7 @@ def choose(
     for holder, parts in stacks.items():
         for part in filter(reasons.__contains__, parts.values()):
             reasons[holder] = reasons.pop(part)
-    told = {layer: why for layer, why in reasons.items() if not isinstance(layer, Embedding)}
-    return Choice(groups, projections, told)
+    return Choice(groups, formats, projections, reasons)
 
 
 def _multiplies(layer: Module) -> bool:
@@ -116,22 +130,24 @@ def _by_place(
     return next(filter(None, (each.keeps_floats_in(parent) for each in rules)), None)
 
 
-def _by_kind(layer: Any, format: str) -> str | None:
+def _by_kind(layer: Any, before_loading: bool) -> str | None:
     kind, weight = _stock_class(layer), layer._parameters.get("weight")
     if weight is None or _is_wrapped(layer):
         return "another tool wraps it"
-    if type(weight) is not Parameter or weight.layout is not torch.strided or weight.is_meta:
+    has_values = before_loading or not weight.is_meta
+    if type(weight) is not Parameter or weight.layout is not torch.strided or not has_values:
         return "its weight is not a plain tensor with values"
     if weight.dtype not in _DTYPES or weight.dim() != 2 + (kind is Stack):
         return "its weight is not a matrix of float32, bfloat16 or float16"
-    (outputs, inputs), block = sizes_of(layer), FORMATS[format].values
-    if inputs % block or not inputs:
-        return f"its {inputs} inputs do not fill blocks of {block}"
+    outputs, inputs = sizes_of(layer)
+    across, down = ("columns", "rows") if isinstance(layer, Embedding) else ("inputs", "outputs")
+    if inputs % LEAST_BLOCK or not inputs:
+        return f"its {inputs} {across} do not fill blocks of {LEAST_BLOCK}"
     if kind is Stack:  # each expert, and each half of a gate, starts a panel
         unit, each = PANEL_ROWS * (1 + ("gate" in layer.parameter)), outputs // (layer.experts or 1)
         return f"its {each} outputs are no multiple of {unit}" if each % unit or not each else None
     if outputs < PANEL_ROWS:
-        return f"it has fewer than {PANEL_ROWS} outputs"
+        return f"it has fewer than {PANEL_ROWS} {down}"
     return None if _computes_as_torchs(layer, kind) else f"{kind.__name__} has code of its own"
 
 

@@ -17,10 +17,11 @@ from kernel_loader._patching.quantizing.layers import (
     matrix_of,
     to_blocks,
 )
+from kernel_loader._patching.quantizing.recipes import checked_recipe, usual_formats
 from kernel_loader._patching.quantizing.rules import rules_of
 from kernel_loader._patching.replaying import switch_replay
-from kernel_loader.extensions.shared.blocks.encoding import ENCODERS
-from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight, format_named
+from kernel_loader.extensions.shared.blocks.encoding import check_values
+from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.nn._attention import hold_projections
 
 Model = TypeVar("Model")
@@ -33,31 +34,32 @@ def quantize(
     skip: str | Iterable[str] = (),
     replay: bool | None = None,
 ) -> Model:
-    """Keep the weights of linear layers in blocks of "q8_0" or "q4_0", and `patch` the model.
+    """Keep the weights of linear layers and embeddings in blocks, and `patch` the model.
 
-    Changes a module, or those of a pipeline, in place and returns it. `skip` holds names or globs
-    of modules that stay in floats, with all that is in them. `replay` is as for `patch`.
+    Changes a module, or those of a pipeline, in place and returns it. `format` is a block format,
+    or the mix "q4_k_m". `skip` holds names or globs of modules that stay in floats, with all that
+    is in them. `replay` is as for `patch`.
     """
     models = models_of(model)
     root = models[""] if "" in models else ModuleDict(models)
-    format = format_named(format, ENCODERS)
+    recipe = checked_recipe(format)
     check_replay(replay)
     rules = rules_of(root)
     for each in rules:
         each.check(root)
-    groups, projections, reasons = choose(root, format, skip, rules)
+    groups, formats, projections, reasons = choose(root, recipe, skip, rules)
     for name, group in groups.items():
-        _check_values(name, group[0].weight, format)
-    if not groups and format not in formats_of(root).values():
-        warnings.warn(f"quantize found no layer that it can put in {format}", stacklevel=2)
+        _check_values(name, group[0].weight, formats[name])
+    if not groups and usual_formats(recipe).isdisjoint(formats_of(root).values()):
+        warnings.warn(f"quantize found no layer that it can put in {recipe}", stacklevel=2)
 
     switch_replay(root, False)  # its snapshots would keep the float weights
     for attention, layers in projections.items():
         unpatch_layer(attention)
         vars(attention).pop(NOT_QUANTIZED, None)
         hold_projections(attention, layers)
-    for group in groups.values():
-        _swap(group, format)
+    for name, group in groups.items():
+        _swap(group, formats[name])
     for layer, reason in reasons.items():
         vars(layer)[NOT_QUANTIZED] = reason
     for each in rules:
@@ -75,9 +77,7 @@ def _swap(group: list[Module], format: str) -> None:
 
 
 def _check_values(name: str, weight: Any, format: str) -> None:
-    """Only its extremes can make a weight fail, so one block of them stands for it."""
-    extremes = torch.stack(torch.aminmax(weight.detach()))
     try:
-        QuantizedWeight.quantize(extremes.repeat(1, 16), format)
+        check_values(weight, format)
     except ValueError as error:
         raise ValueError(f"model cannot be quantized at {name}: {error}") from None

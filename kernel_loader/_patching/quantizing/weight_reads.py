@@ -23,17 +23,22 @@ _HARMLESS = [k.forward for k in (MultiheadAttention, TransformerEncoder, Transfo
 @functools.cache
 def weights_read(kind: type) -> frozenset[str]:
     """Each `name` for which `forward`, or a method that it reaches, uses `name.weight`'s values."""
-    found, seen, pending = set(), {"forward"}, ["forward"]
+    found, seen, pending = set[str](), {"forward"}, ["forward"]
     while pending:
         method = inspect.getattr_static(kind, pending.pop(), None)
         code = getattr(inspect.unwrap(method), "__code__", None) if callable(method) else None
         for words in _words(code) if code else ():
             pending += set(words) - seen
             seen.update(words)
-            for owner, word, then in zip(words, words[1:], words[2:], strict=False):
-                if word in _WEIGHTS and then not in _FACTS and method not in _HARMLESS:
-                    found.add(owner)
+            if method not in _HARMLESS:
+                found |= {words[at - 1] for at in range(1, len(words)) if _reads_values(words, at)}
     return frozenset(found)
+
+
+def _reads_values(words: list[str], at: int) -> bool:
+    then = words[at + 1 : at + 3]
+    only_tests_class = then == ["torch", "Tensor"]  # as the second argument of `isinstance`
+    return words[at] in _WEIGHTS and _FACTS.isdisjoint(then[:1]) and not only_tests_class
 
 
 def _words(code: CodeType) -> Iterator[list[str]]:

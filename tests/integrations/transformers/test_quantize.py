@@ -16,6 +16,7 @@ from kernel_loader.nn import QuantizedLinear  # noqa: E402
 from tests.support.quantized_models import IDS, assert_answers_alike, logits, tiny  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not speed them up")
+MATRICES = torch.nn.Linear | torch.nn.Embedding
 FAMILIES = {
     "llama": lambda: tiny(tie_word_embeddings=True),
     "gemma2": lambda: tiny("gemma2"),
@@ -50,7 +51,9 @@ def test_a_family_answers_as_before_and_comes_back_from_files_and_copies(family,
     stock = copy.deepcopy(model)
     assert quantize(model) is model
     assert_answers_alike(model, stock)
-    assert set(reasons(model).values()) <= {"the model's code reads its weight"}
+    for name, reason in reasons(model).items():
+        is_table = isinstance(model.get_submodule(name), torch.nn.Embedding)
+        assert is_table or (family, reason) == ("mamba", "the model's code reads its weight")
 
     model.tie_weights()
     model.save_pretrained(tmp_path)
@@ -84,11 +87,10 @@ def test_a_patched_model_generates_on_its_rounded_weights(format, dtype):
 
 def test_each_float_weight_is_freed_before_the_next_is_read(monkeypatch):
     model, alive, original = tiny(), [], QuantizedWeight._from_rows.__func__
-    old = [weakref.ref(m.weight) for m in model.modules() if isinstance(m, torch.nn.Linear)]
+    old = [weakref.ref(m.weight) for m in model.modules() if isinstance(m, MATRICES)]
 
     def counting(cls, matrix, *others):
-        if len(matrix) > 1:
-            alive.append(sum(weight() is not None for weight in old))
+        alive.append(sum(weight() is not None for weight in old))
         return original(cls, matrix, *others)
 
     monkeypatch.setattr(QuantizedWeight, "_from_rows", classmethod(counting))
@@ -129,7 +131,7 @@ def test_layers_that_stay_in_floats_say_why():
     assert found.pop("model.layers.0.mlp.down_proj") == "its 72 inputs do not fill blocks of 32"
     assert found.pop("model.layers.0.self_attn.q_proj") == "another tool wraps it"
     assert found.pop("model.layers.0.self_attn.k_proj") == "another tool wraps it"
-    assert [*found.values()] == ["it is in skip"] * 8
+    assert [*found.values()] == ["it is in skip"] * 9
     assert (logits(model) - expected).norm() < 0.03 * expected.norm()
 
     quantize(model, "q4_0")
@@ -143,7 +145,7 @@ def test_layers_that_stay_in_floats_say_why():
         (torch.nan, {}, ValueError, "lm_head.weight.*not finite"),
         (-torch.inf, {}, ValueError, "lm_head.weight.*not finite"),
         (1e6, {"format": "q4_0"}, ValueError, "lm_head.weight.*too large"),
-        (0, {"format": "q4_k"}, ValueError, "format is 'q4_k'"),
+        (0, {"format": "q2_k"}, ValueError, "format is 'q2_k'.*q4_k_m"),
         (0, {"skip": ["lm_head", "proj"]}, ValueError, "skip has 'proj'"),
         (0, {"skip": [3]}, TypeError, "skip must hold names"),
         (0, {"skip": None}, TypeError, "skip must hold names"),

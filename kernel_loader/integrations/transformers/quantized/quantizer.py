@@ -1,6 +1,7 @@
 """Loading quantized models, through transformers' registry of quantizers."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -10,14 +11,21 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from kernel_loader._patching.patch import patch
 from kernel_loader._patching.quantizing.checkpoints import METHOD, Loading, checked_formats
 from kernel_loader._patching.quantizing.layers import formats_of, to_floats
+from kernel_loader._patching.quantizing.quantize import quantize
+from kernel_loader._patching.quantizing.recipes import checked_recipe
 from kernel_loader._stored import stored
 from kernel_loader.integrations.transformers.probing import require
+from kernel_loader.integrations.transformers.quantized.wide_layers import (
+    widen_before_loading,
+    widen_inputs,
+)
 from kernel_loader.nn._blocks import BlockLayer
 
 require(
     "transformers.quantizers:HfQuantizer._process_model_before_weight_loading",
     "transformers.quantizers:HfQuantizer._process_model_after_weight_loading",
     "transformers.quantizers:HfQuantizer.remove_quantization_config",
+    "transformers:PreTrainedModel._get_dtype_plan",
 )
 
 _FLOAT_TIES = "_kernel_loader_float_ties"  # where a pickle of 0.1.0 has the model's own ties
@@ -28,10 +36,28 @@ _PEFT_MARK = "hqq_quantized"
 @stored
 @register_quantization_config(METHOD)
 class BlockConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """`formats` maps the name of each quantized layer to its format."""
+    """A checkpoint's `formats` map the name of each quantized layer to its format.
 
-    def __init__(self, formats: dict[str, str], **others: Any) -> None:
-        self.quant_method, self.formats = METHOD, checked_formats(formats)
+    A user gives the arguments of `quantize` instead, for a checkpoint in floats.
+    """
+
+    def __init__(
+        self,
+        formats: dict[str, str] | None = None,
+        format: str = "q8_0",
+        skip: str | Iterable[str] = (),
+        **others: Any,
+    ) -> None:
+        self.quant_method = METHOD
+        if formats is not None:
+            self.formats = checked_formats(formats)
+        elif unknown := others.keys() - {"quant_method"}:
+            raise TypeError(f"quantization_config has {min(unknown)!r}; it takes format and skip")
+        else:
+            self.format = checked_recipe(format)
+            self.skip = (
+                [*skip] if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
+            )
 
 
 @stored
@@ -41,23 +67,54 @@ class BlockQuantizer(HfQuantizer):  # type: ignore[misc]
     _attention = None
 
     def validate_environment(self, *args: Any, **others: Any) -> None:
-        if not self.pre_quantized:
-            raise ValueError("this checkpoint is in floats; load it, and then call quantize(model)")
+        if self.pre_quantized and not hasattr(self.quantization_config, "formats"):
+            raise ValueError("the checkpoint's quantization_config does not name its formats")
+        if not self.pre_quantized and hasattr(self.quantization_config, "formats"):
+            raise ValueError("this checkpoint is in floats; give quantization_config one format")
 
     def update_attn_implementation(self, config: Any, *args: Any, **others: Any) -> Any:
         self._attention = config._attn_implementation
         return config
 
     def _process_model_before_weight_loading(self, model: Any, *args: Any, **others: Any) -> None:
+        widen_before_loading(model)
+        if not self.pre_quantized:
+            self._model = model
+            _on_load().read_without_mapping(others.get("checkpoint_files") or (), self)
+            return
         self._loading = Loading(model, self.quantization_config.formats, model.base_model_prefix)
         for layer in self._loading.expected:
             # Missing blocks are reported later. A bias or a scale may still need initialising.
             layer._is_hf_initialized = len([*layer.parameters(), *layer.buffers()]) == 1
 
+    def _loading_floats(self) -> Any:
+        """Made when first needed, which is after transformers has left the meta device."""
+        if "_loading" not in vars(self):
+            config = self.quantization_config
+            self._loading = _on_load().loading_floats(self._model, config.format, config.skip)
+        return self._loading
+
+    def param_needs_quantization(self, model: Any, param_name: str, **others: Any) -> bool:
+        return not self.pre_quantized and param_name in self._loading_floats().awaited
+
+    def param_element_size(self, model: Any, param_name: str, param: Any) -> Any:
+        if self.param_needs_quantization(model, param_name):
+            return self._loading_floats().bytes_per_value(param_name)
+        return param.element_size()
+
+    def get_quantize_ops(self) -> Any:
+        return _on_load().Encode(self._loading_floats())
+
     def _process_model_after_weight_loading(self, model: Any, *args: Any, **others: Any) -> Any:
-        self.__dict__.pop("_loading").finish(lambda p: getattr(p, "_is_hf_initialized", False))
-        mark_quantized(model)
-        patch(model)
+        if loading := vars(self).pop("_loading", None):
+            loading.finish(lambda p: getattr(p, "_is_hf_initialized", False))
+        if self.pre_quantized:
+            mark_quantized(model)
+            patch(model)
+        else:
+            del self._model
+            self.remove_quantization_config(model)  # there may be nothing to quantize
+            quantize(model, self.quantization_config.format, skip=self.quantization_config.skip)
         if self._attention is not None:
             model.set_attn_implementation(self._attention)
         return model
@@ -84,11 +141,19 @@ class BlockQuantizer(HfQuantizer):  # type: ignore[misc]
         return True
 
 
+def _on_load() -> Any:
+    """A release that breaks it must still load quantized checkpoints."""
+    from kernel_loader.integrations.transformers.quantized import on_load
+
+    return on_load
+
+
 def mark_quantized(model: Any) -> None:
     """Leave the model as `from_pretrained` leaves a quantized one."""
     if not (formats := formats_of(model)):
         return
     _give_own_config(model)
+    widen_inputs(model)
     for layer in model.modules():
         if isinstance(layer, BlockLayer):  # or transformers would take it for new, and draw it
             vars(layer)["_is_hf_initialized"] = True

@@ -50,8 +50,8 @@ def test_every_finite_float16_is_read_exactly():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
-def test_quantize_writes_the_bytes_of_gguf(format, dtype, slabs):
+def test_q8_0_has_the_bytes_of_gguf(dtype, slabs):
+    format = "q8_0"
     matrix = torch.randn(96, 70).t() * torch.logspace(-6, 3, 70)[:, None]
     matrix[0], matrix[1, :32] = 0, torch.arange(32) * 7.5 - 127  # no scale; exact halves
     matrix = matrix.to(dtype).requires_grad_()
@@ -87,7 +87,9 @@ def with_one(value):
         ("quantize", with_one(torch.nan), "q4_0", ValueError, "weight .* not finite"),
         ("quantize", with_one(-torch.inf), "q4_0", ValueError, "weight .* not finite"),
         ("quantize", with_one(1e7), "q8_0", ValueError, "weight .* too large"),
-        ("quantize", torch.ones(4, 256), "q4_k", ValueError, "format .* one of q8_0, q4_0$"),
+        ("quantize", with_one(1e5), "q5_1", ValueError, "weight .* too large for q5_1"),
+        ("quantize", torch.ones(4, 256), "q4_k_m", ValueError, "format .* one of q8_0, q4_0, "),
+        ("quantize", torch.ones(4, 64), "q4_k", ValueError, "64 inputs.* multiple of 256"),
         ("quantize", torch.ones(32), "q8_0", ValueError, r"must be \(outputs, inputs\)"),
         ("quantize", torch.ones(4, 32).int(), "q8_0", TypeError, "weight has dtype int32"),
         ("quantize", [[1.0] * 32], "q8_0", TypeError, "weight must be a tensor"),
