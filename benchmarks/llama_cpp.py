@@ -171,15 +171,17 @@ def bytes_of(model: Any) -> int:
 
 
 def compare(format: str, args: argparse.Namespace) -> list[list[str]]:
-    model = float_model(args.size, torch.bfloat16, args.layers)
-    float_bytes = bytes_of(model)
+    model = float_model(
+        args.size, torch.bfloat16 if format == "bf16" else torch.float32, args.layers
+    )
+    float_bytes = 2 * model.num_parameters()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
         if args.rivals and model.config.model_type == "llama":
             write_gguf(path, model, format)
         elif args.rivals:
             path = converted(model, format, args)
-        model = patch(model) if format == "bf16" else quantize(model, format).float()
+        model = patch(model) if format == "bf16" else quantize(model, format)
         seconds_to_generate(model, (1, 2), 8)
         turns = [
             [our_rates(model, args.depth), *(their_rates(c, path, args.depth) for c in args.rivals)]
