@@ -12,10 +12,10 @@ transformers = pytest.importorskip("transformers")
 gguf = pytest.importorskip("gguf")
 
 from kernel_loader import QuantizedWeight  # noqa: E402
-from kernel_loader.extensions.ops.quantized.samples import Draw, random_weight  # noqa: E402
 from kernel_loader.extensions.shared.blocks.formats import FORMATS  # noqa: E402
 from kernel_loader.integrations.transformers import from_gguf  # noqa: E402
 from kernel_loader.nn import QuantizedLinear  # noqa: E402
+from tests.support.gguf_files import write  # noqa: E402
 from tests.support.new_transformers import without  # noqa: E402
 from tests.support.quantized_models import IDS, assert_answers_alike, logits, tiny  # noqa: E402
 
@@ -24,63 +24,6 @@ MIXED = dict(token_embd="q6_k", attn_q="q4_k", attn_k="q5_0", attn_v="q5_k", ffn
 MIXED |= dict(ffn_gate="q4_1", ffn_down="q6_k", output="q4_0")
 UP, WINDOW = "blk.0.ffn_up.weight", "attention.sliding_window"
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
-
-
-def stored(weight, format):
-    """Its bytes in a file. The weight becomes what the gguf package reads from those."""
-    kind = gguf.GGMLQuantizationType[format.upper()]
-    if format.endswith("_k"):  # which that package cannot write
-        data = random_weight(Draw(0, torch.float32), format, *weight.shape).to_gguf().numpy()
-    else:
-        data = gguf.quantize(weight.detach().numpy(), kind)
-    weight.data = torch.tensor(gguf.dequantize(data, kind))
-    return torch.tensor(data), kind
-
-
-def write(
-    path, model, formats=None, default="q8_0", metadata=None, change=None, more=None, **split
-):
-    config, family = model.config, model.config.model_type
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
-    tensors = {}
-    for key, weight in model.named_parameters():
-        name = names.get_name(key, try_suffixes=[".weight", ".bias"])
-        format = (formats or {}).get(name.split(".")[-2], default) if weight.dim() == 2 else "f32"
-        data, kind = stored(weight, format)
-        if family == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
-            data = data.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        tensors[name] = data, kind
-    if change:
-        change(tensors)
-    values = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
-        **(metadata or {}),
-    }
-    writer = gguf.GGUFWriter(path, values.pop("architecture", family), **split)
-    for key, value in values.items():
-        if value is not None:
-            writer.add_key_value(f"{family}.{key}", value, gguf.GGUFValueType.get_type(value))
-    writer.add_token_list([f"token {index}" for index in range(config.vocab_size)])
-    writer.add_token_types([1] * config.vocab_size)
-    writer.add_eos_token_id(2)
-    writer.add_eot_token_id(5)
-    if more:
-        more(writer)
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data.contiguous().numpy(), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 @pytest.mark.parametrize(
@@ -112,9 +55,9 @@ def test_a_file_of_mixed_formats_gives_its_model_in_blocks(tmp_path, monkeypatch
 
 
 def test_formats_that_we_lack_are_unpacked_with_one_warning(tmp_path):
-    stock, formats = tiny(**WIDE), {"attn_q": "tq2_0", "ffn_up": "mxfp4", "attn_k": "f16"}
+    stock, formats = tiny(**WIDE), {"attn_q": "tq2_0", "ffn_up": "tq1_0", "attn_k": "f16"}
     assert not FORMATS.keys() & formats.values()
-    with pytest.warns(UserWarning, match="in mxfp4, tq2_0, for which") as caught:
+    with pytest.warns(UserWarning, match="in tq1_0, tq2_0, for which") as caught:
         model = from_gguf(write(tmp_path / "model.gguf", stock, formats))
     assert len(caught) == 1
     attention = model.model.layers[0].self_attn
@@ -160,8 +103,13 @@ def test_rotary_scaling_is_kept(tmp_path, rope, kind):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metadata": {"architecture": "gemma"}}, "architecture is 'gemma'"),
-        ({"metadata": {"expert_count": 8}}, "mixture of experts"),
+        ({"metadata": {"architecture": "bert"}}, "architecture is 'bert'"),
+        ({"metadata": {"expert_count": 8}}, "llama.expert_count is 8"),
+        ({"metadata": {"a_later_setting": 2}}, "a_later_setting is 2"),
+        ({"metadata": {"hidden_activation": "relu"}}, "hidden_activation is 'relu'"),
+        ({"metadata": {"attention.rope_pattern": [False, False]}}, "rope_pattern is"),
+        ({"metadata": {"nextn_predict_layers": 2}}, "nextn_predict_layers is 2"),
+        ({"more": lambda w: w.add_uint32("prism.hadamard.version", 1)}, "by prism.hadamard"),
         ({"metadata": {"embedding_length": None}}, "embedding_length is None"),
         ({"metadata": {"block_count": 10**9}}, "tensors for 1000000000 layers"),
         ({"metadata": {"block_count": 1}}, "tensor blk.1.*no place"),
@@ -272,6 +220,12 @@ def test_a_split_file_loads_from_any_part_unless_one_is_wrong(tmp_path, alignmen
     for part in (first, third):
         assert torch.equal(logits(from_gguf(part)), expected)
 
+    write(
+        tmp_path / "n.gguf", tiny(attention_bias=True), split_max_tensors=15, small_first_shard=True
+    )
+    third.write_bytes((tmp_path / f"n{third.name[1:]}").read_bytes())
+    with pytest.raises(ValueError, match=r"is of another file, by its split\.tensors"):
+        from_gguf(first)
     third.write_bytes(second.read_bytes())
     with pytest.raises(ValueError, match=f"part {third.name}: its split.no"):
         from_gguf(first)
@@ -308,10 +262,34 @@ def test_any_changed_byte_of_a_header_loads_or_is_a_value_error(tmp_path):
 
 
 def test_a_transformers_that_lacks_what_it_needs_is_named(tmp_path):
-    ours = [
-        f"kernel_loader.integrations.transformers.gguf.{m}" for m in ("model", "config", "rotary")
-    ]
+    names = ("model", "config", "families", "parts", "rotary")
+    ours = [f"kernel_loader.integrations.transformers.gguf.{name}" for name in names]
     path = write(tmp_path / "m.gguf", tiny())
     gone = without("transformers.modeling_rope_utils:ROPE_INIT_FUNCTIONS", ours)
     with gone, pytest.raises(ImportError, match="from_gguf is not available"):
         from_gguf(path)
+
+
+def test_a_model_for_another_device_is_built_there_in_blocks(tmp_path, monkeypatch):
+    path = write(tmp_path / "m.gguf", tiny(**WIDE), MIXED)
+    monkeypatch.delattr(QuantizedWeight, "dequantize")
+    model = from_gguf(path, device="meta")
+    assert all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+    assert {(weight.dim(), weight.dtype) for weight in model.parameters()} == {(1, torch.bfloat16)}
+
+
+def test_a_dtype_is_honoured_and_no_random_number_is_drawn(tmp_path):
+    path, state = write(tmp_path / "m.gguf", stock := tiny()), torch.get_rng_state()
+    model = from_gguf(path, dtype=torch.bfloat16)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert model(IDS).logits.dtype == model.dtype == torch.bfloat16
+    assert_answers_alike(model, stock)
+
+    write(path, stock, change=lambda tensors: tensors["output_norm.weight"][0].fill_(1e5))
+    with pytest.raises(ValueError, match=r"output_norm\.weight has a value that is too large"):
+        from_gguf(path, dtype=torch.float16)
+    with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
+        from_gguf(path, dtype=torch.int8)
+    for device in ("nowhere", "cuda:99", 2.5):
+        with pytest.raises(ValueError, match=f"device is {device!r}"):
+            from_gguf(path, device=device)

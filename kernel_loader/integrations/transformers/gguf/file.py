@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import gguf
@@ -12,41 +11,49 @@ from torch import Tensor
 
 from kernel_loader.integrations.transformers.gguf.header import Stored, read_header
 
+Shape = tuple[int, ...]
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
 
 class GgufFile:
     def __init__(self, path: str) -> None:
         self.metadata, self._tensors = read_header(path)
         if (count := self.metadata.get("split.count", 1)) not in (0, 1):
             self.metadata, self._tensors = _read_parts(path, count)
+        self.architecture = str(self.metadata.get("general.architecture"))
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
-
-        # A file in half precision has float32 norms. One with blocks computes in float32.
-        others = " ".join({self.format(name) for name in self.shapes} - {"f32"})
-        self.dtype = {"f16": torch.float16, "bf16": torch.bfloat16}.get(others, torch.float32)
 
     def format(self, name: str) -> str:
         return str(self._tensors[name].kind.name.lower())
 
-    def names_for(self, keys: Iterable[str], layers: int) -> dict[str, str]:
-        """From the name that each state-dict key has in such a file, to that key."""
-        architecture = gguf.MODEL_ARCH[self.metadata["general.architecture"].upper()]
-        names = gguf.get_tensor_name_map(architecture, layers)
-        return {names.get_name(key, (".weight", ".bias")) or key: key for key in keys}
+    def drop(self, *prefixes: str) -> None:
+        """Takes tensors out of `shapes`, whose every one must find a place in the model."""
+        self.shapes = {n: shape for n, shape in self.shapes.items() if not n.startswith(prefixes)}
 
-    def rows(self, name: str) -> Any:
-        """The tensor's bytes, in as many rows as it has. Read, because a mapping stays resident."""
+    def take(self, name: str) -> Tensor:
+        """For a tensor that is a setting."""
+        del self.shapes[name]
+        return self.floats(name).float()
+
+    def bytes(self, name: str) -> Tensor:
+        """In as many rows as the tensor has. They are read, because a mapping stays resident."""
         tensor = self._tensors[name]
         data = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start)
-        return data.reshape(*self.shapes[name][:-1], -1)
+        return torch.from_numpy(data).view(*tensor.shape[:-1], -1)
 
     def floats(self, name: str) -> Tensor:
-        kind = self._tensors[name].kind
-        try:
-            with np.errstate(all="ignore"):
-                values = torch.from_numpy(gguf.dequantize(self.rows(name), kind))
-        except NotImplementedError:
-            raise ValueError(f"{name} is in {kind.name}, which cannot be unpacked") from None
-        if not values.isfinite().all():
+        """In the file's own precision, or from blocks in float32."""
+        data, kind = self.bytes(name), self._tensors[name].kind
+        if self.format(name) in FLOATS:
+            values = data.view(FLOATS[self.format(name)])
+        else:
+            try:
+                with np.errstate(all="ignore"):
+                    values = torch.from_numpy(gguf.dequantize(data.numpy(), kind))
+            except NotImplementedError:
+                raise ValueError(f"{name} is in {kind.name}, which cannot be unpacked") from None
+        if not all(extreme.isfinite() for extreme in values.aminmax()):
             raise ValueError(f"it is damaged: {name} has a value that is not finite")
         return values
 
@@ -69,6 +76,8 @@ def _read_parts(path: str, count: Any) -> tuple[dict[str, Any], dict[str, Stored
             metadata, own = read_header(part, first.get("general.alignment"))
             if (metadata.get("split.no"), metadata.get("split.count")) != (number, count):
                 raise ValueError("its split.no or split.count does not match its name")
+            if first and (key := _disagreement(first, metadata)):
+                raise ValueError(f"it is of another file, by its {key}")
             if twice := own.keys() & tensors.keys():
                 raise ValueError(f"an earlier part has {min(twice)} too")
         except ValueError as error:
@@ -78,3 +87,9 @@ def _read_parts(path: str, count: Any) -> tuple[dict[str, Any], dict[str, Stored
     if (stated := first.get("split.tensors.count", len(tensors))) != len(tensors):
         raise ValueError(f"its parts hold {len(tensors)} tensors, but should hold {stated}")
     return first, tensors
+
+
+def _disagreement(first: dict[str, Any], later: dict[str, Any]) -> str | None:
+    """Later parts repeat few keys: often just the count of tensors."""
+    shared = first.keys() & later.keys() - {"split.no"}
+    return min((key for key in shared if first[key] != later[key]), default=None)

@@ -1,92 +1,119 @@
-"""Building a model from the tensors of a GGUF file."""
+"""Building a model from the tensors of a GGUF file, one at a time."""
 
 from typing import Any
 
 import torch
-from torch.nn import Parameter
+from torch import Tensor
+from torch.nn import Embedding, Linear, Parameter
 from transformers import AutoModelForCausalLM
 
 from kernel_loader._patching.quantizing.layers import NOT_QUANTIZED, to_blocks
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
-from kernel_loader.integrations.transformers.gguf.config import check_supported, config_of
-from kernel_loader.integrations.transformers.gguf.file import GgufFile
-from kernel_loader.integrations.transformers.gguf.rotary import divide_frequencies
+from kernel_loader.integrations.transformers.experts.quantized import hold_blocks, why_not_stacked
+from kernel_loader.integrations.transformers.gguf.config import config_of, family_of
+from kernel_loader.integrations.transformers.gguf.families import Family
+from kernel_loader.integrations.transformers.gguf.file import EMBEDDING, FLOATS, HEAD, GgufFile
+from kernel_loader.integrations.transformers.gguf.names import is_transposed, sources_of
+from kernel_loader.integrations.transformers.gguf.source import Source, row_axis
 
-_FLOATS = ("f32", "f16", "bf16")
-_EMBEDDING, _HEAD, _FREQUENCIES = "token_embd.weight", "output.weight", "rope_freqs.weight"
+# For blocks that cannot be rearranged as they are. Products round their inputs as finely.
+_FINEST = "q8_0"
 
 
-def read_model(path: str) -> tuple[Any, set[str]]:
+def read_model(path: str, device: torch.device, dtype: torch.dtype | None) -> tuple[Any, set[str]]:
     """The model, and the formats that had to be unpacked."""
     file = GgufFile(path)
-    model = _empty_model(file)
-    return model, _fill(model, file)
+    family = family_of(file)
+    model = _empty_model(file, family, dtype or _usual_dtype(file, family, device))
+    sources, dtype = sources_of(model, file, family.undo), model.config.dtype
+    _compute_buffers(model, device)
+    for key, source in sources.items():
+        _fill(model, key, source, file, device, dtype)
+    return model, {file.format(name) for name in file.shapes} - FORMATS.keys() - FLOATS.keys()
 
 
-def _empty_model(file: GgufFile) -> Any:
-    check_supported(file.metadata)
-    if _EMBEDDING not in file.shapes:
-        raise ValueError(f"it has no tensor {_EMBEDDING}")
+def _usual_dtype(file: GgufFile, family: Family, device: torch.device) -> torch.dtype:
+    """That of its matrices, if they have one. A file in half precision has float32 norms."""
+    format, *others = {file.format(name) for name in file.shapes} - {"f32"} or {"f32"}
+    if others or format not in FLOATS or (format == "f16" and family.overflows_float16):
+        return torch.float32 if device.type == "cpu" else torch.bfloat16
+    return FLOATS[format]
+
+
+def _empty_model(file: GgufFile, family: Family, dtype: torch.dtype) -> Any:
     try:
-        config = config_of(file.metadata, file.shapes, file.shapes[_EMBEDDING][0])
-        if _FREQUENCIES in file.shapes:
-            divide_frequencies(config, file.floats(_FREQUENCIES))
+        config = config_of(file, family)
         with torch.device("meta"):
-            model: Any = AutoModelForCausalLM.from_config(config, dtype=file.dtype)
+            return AutoModelForCausalLM.from_config(config, dtype=dtype)
     except ValueError:
         raise
     except Exception as error:  # configs and layers refuse bad sizes with errors of many kinds
         raise ValueError(f"its metadata describes no model ({error})") from error
-    return model
 
 
-def _fill(model: Any, file: GgufFile) -> set[str]:
-    unpacked = set()
-    for name, key in _keys(model, file).items():
-        owner, _, attribute = key.rpartition(".")
-        layers, format = [model.get_submodule(owner)], file.format(name)
-        if name == _EMBEDDING and _HEAD not in file.shapes:
-            layers.append(model.lm_head)
-        is_matrix = len(file.shapes[name]) == 2
-        if is_matrix and format in FORMATS:
-            rows = torch.from_numpy(_in_stock_order(file.rows(name), name, file, model.config))
-            try:
-                to_blocks(layers, QuantizedWeight.from_gguf(rows, format), file.dtype)
-            except ValueError as error:
-                raise ValueError(f"it is damaged at {name}: {error}") from None
-            continue
-        values = _in_stock_order(file.floats(name).numpy(), name, file, model.config)
-        parameter = Parameter(torch.from_numpy(values).to(file.dtype))
-        for layer in layers:
-            setattr(layer, attribute, parameter)
-            if isinstance(layer, torch.nn.Linear) and is_matrix:
-                vars(layer)[NOT_QUANTIZED] = f"the file has it in {format}"
-        if is_matrix and format not in _FLOATS:
-            unpacked.add(format)
-    # Its frequencies are computed, not stored.
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
-    return unpacked
+def _compute_buffers(model: Any, device: torch.device) -> None:
+    """Those that are not stored, such as rotary frequencies, as `from_pretrained` computes them."""
+    keys = [key for key, _ in model.named_non_persistent_buffers(remove_duplicate=False)]
+    for key in keys:
+        _put(model, key, torch.full_like(model.get_buffer(key), torch.nan, device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()  # the others have no data yet
+    for key in keys:
+        if model.get_buffer(key).isnan().any():
+            raise ValueError(f"its metadata gives no values for {key}")
+        _put(model, key, model.get_buffer(key).to(device))
 
 
-def _keys(model: Any, file: GgufFile) -> dict[str, str]:
-    """The state-dict key of each tensor. The file must have just those that the model needs."""
-    keys = file.names_for(dict(model.named_parameters()), model.config.num_hidden_layers)
-    if spare := file.shapes.keys() - keys.keys() - {_FREQUENCIES}:
-        raise ValueError(f"it has a tensor {min(spare)}, for which the model has no place")
-    for name, key in keys.items():
-        if name not in file.shapes:
-            raise ValueError(f"it has no tensor {name}")
-        found, needed = file.shapes[name], tuple(model.get_parameter(key).shape)
-        if found != needed:
-            raise ValueError(f"{name} has shape {found}, but the metadata calls for {needed}")
-    return keys
+def _put(model: Any, key: str, tensor: Tensor) -> None:
+    owner, _, attribute = key.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
 
 
-def _in_stock_order(rows: Any, name: str, file: GgufFile, config: Any) -> Any:
-    """Llama's files interleave the halves of each head of q and k. Blocks lie within rows."""
-    is_rotated = ".attn_q." in name or ".attn_k." in name
-    if not is_rotated or file.metadata["general.architecture"] != "llama":
-        return rows
-    pairs = rows.reshape(-1, config.head_dim // 2, 2, *rows.shape[1:])
-    return pairs.swapaxes(1, 2).reshape(rows.shape)
+def _fill(
+    model: Any, key: str, source: Source, file: GgufFile, device: torch.device, dtype: torch.dtype
+) -> None:
+    owner, _, attribute = key.rpartition(".")
+    layers = [model.get_submodule(owner)]
+    if source.name == EMBEDDING and HEAD not in file.shapes:
+        layers.append(model.lm_head)
+    is_matrix = attribute == "weight" and isinstance(layers[0], Linear | Embedding)
+    if is_matrix and (blocks := _blocks(source, file, device)) is not None:
+        to_blocks(layers, blocks, dtype)
+        return
+    is_stack = row_axis(source.name) == 1 and source.name.endswith(".weight")
+    can_stack = is_stack and why_not_stacked(layers[0]) is None
+    if can_stack and (blocks := _blocks(source, file, device)) is not None:
+        hold_blocks(layers[0], {attribute: blocks}, dtype)
+        return
+    empty, values = getattr(layers[0], attribute), source.floats(file)
+    values = _as(values.mT if is_transposed(model, key) else values, empty.dtype, source).to(device)
+    tensor = Parameter(values) if isinstance(empty, Parameter) else values
+    for layer in layers:
+        setattr(layer, attribute, tensor)
+        if is_matrix and isinstance(layer, Linear):
+            formats = " and ".join(dict.fromkeys(map(file.format, source.parts)))
+            how = ", and partly transposed" if source.convert else ""
+            vars(layer)[NOT_QUANTIZED] = f"the file has it in {formats}{how}"
+
+
+def _blocks(source: Source, file: GgufFile, device: torch.device) -> QuantizedWeight | None:
+    if source.convert or any(file.format(name) not in FORMATS for name in source.parts):
+        return None
+    format = source.block_format(file)
+    rows = (source.blocks(file, format) if format else source.floats(file)).flatten(0, -2)
+    try:
+        if format:
+            return QuantizedWeight.from_gguf(rows, format).to(device)
+        return QuantizedWeight.quantize(rows, _FINEST).to(device)
+    except ValueError as error:
+        raise ValueError(f"it is damaged at {' or '.join(source.parts)}: {error}") from None
+
+
+def _as(values: Tensor, dtype: torch.dtype, source: Source) -> Tensor:
+    """A copy, if `values` is only part of its memory."""
+    is_part = values.untyped_storage().nbytes() > values.nbytes
+    converted = values.to(dtype, copy=is_part).contiguous()
+    if dtype == torch.float16 != values.dtype and converted.isinf().any():
+        raise ValueError(f"{source.name} has a value that is too large for float16")
+    return converted
