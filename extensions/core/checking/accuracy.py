@@ -56,7 +56,8 @@ def mismatches(
     if got.keys() != exact.keys():
         return [f"gave {', '.join(got) or 'nothing'}, expected {', '.join(exact) or 'nothing'}"]
 
-    precisions = dict.fromkeys(exact, getattr(torch, dtype))
+    named = getattr(torch, dtype)  # that of the indices, for a look-up that gives float32
+    precisions = dict.fromkeys(exact, named if named.is_floating_point else torch.float32)
     exact_after, plain_after = _tensors(exact_arguments), _tensors(plain_arguments)
     for name, value in before.items():
         after = given[name].detach().cpu()

@@ -21,14 +21,18 @@ from kernel_loader.extensions.shared.products.activations import (
     ACTIVATIONS,
     Activation,
 )
-from kernel_loader.extensions.shared.products.checks import check_projection, product_facts
+from kernel_loader.extensions.shared.products.checks import (
+    check_projection,
+    kernel_limits,
+    product_facts,
+)
 
 Norm = Literal["rms", "layer"]
 Weight = Tensor | QuantizedWeight
 
 _MOST_WEIGHTS = 3
 _FLOATS = -1  # in place of a format's number
-_NORM_CODES = {name: code for code, name in enumerate((None, *get_args(Norm)))}
+NORM_CODES = {name: code for code, name in enumerate((None, *get_args(Norm)))}
 
 
 def _list_of(kinds: tuple[type, ...], meaning: str, name: str, value: Any) -> list[Any]:
@@ -123,9 +127,13 @@ def _check(
                 f"{(*shape[:-1], outputs[0])}"
             )
     _check_norm(x, **of_norm)
+    if limits := kernel_limits(x, weights):
+        limits["biased"] = tuple(bias is not None for bias in biases or [None] * count)
+        limits["steps"] = (activation or "", of_norm["norm"] or "")
     if isinstance(weights[0], QuantizedWeight):
-        return Facts(["quantized"], size_class(x.numel()), {"formats": tuple(formats)})
-    return product_facts(x, weights[0])
+        return Facts(["quantized"], size_class(x.numel()), {"formats": tuple(formats), **limits})
+    facts = product_facts(x, weights[0])
+    return facts._replace(limits={**(facts.limits or {}), **limits})
 
 
 def _check_norm(
@@ -169,7 +177,7 @@ def _multiply(
         else:
             operands += (weight, bias, _FLOATS, weight.shape[0])
     operands += (None, None, _FLOATS, 0) * (_MOST_WEIGHTS - len(weights))
-    before = (norm_weight, norm_bias, _NORM_CODES[norm], eps)
+    before = (norm_weight, norm_bias, NORM_CODES[norm], eps)
     after = (ACTIVATION_CODES[activation], gated, residual)
     return tuple(kernels.forward(x, *before, *after, *operands)[: len(weights) - gated])
 

@@ -15,6 +15,7 @@ from kernel_loader.extensions.ops.fused.contract import fused_linear
 from kernel_loader.extensions.shared.blocks import samples as blocks
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products import samples as floats
+from kernel_loader.extensions.shared.products.methods import probe_sizes
 
 
 def textbook(
@@ -48,7 +49,7 @@ def layers(
     inputs: int,
     outputs: Sequence[int],
     formats: Sequence[str] = (),
-    bias: bool = False,
+    bias: bool | Sequence[bool] = False,
     residual: bool = False,
     **settings: Any,
 ) -> Case:
@@ -58,7 +59,8 @@ def layers(
         weights = weights or [draw(n, inputs, std=max(inputs, 1) ** -0.5) for n in outputs]
         arguments = dict(x=draw(*rows, inputs), weights=weights, **settings)
         if bias:
-            arguments["biases"] = [None if i == 1 else draw(n) for i, n in enumerate(outputs)]
+            biased = zip(outputs, (True, False, True) if bias is True else bias, strict=False)
+            arguments["biases"] = [draw(n) if has_bias else None for n, has_bias in biased]
         if residual:
             arguments["residual"] = draw(*rows, outputs[0])
         if settings.get("norm"):
@@ -79,12 +81,19 @@ def _strided(draw: Draw) -> Arguments:
 def _probe(call: Call) -> Case:
     gated, formats = "gated" in call.options, call.limit("formats")
     single = {"activation", "residual"} & {*call.options}
-    count = len(formats) or (2 if gated or not single else 1)
+    count = len(formats) or len(call.limit("biased")) or (2 if gated or not single else 1)
     norm = "layer" if "norm_bias" in call.options else "rms" if "norm" in call.options else None
     activation = "silu" if "activation" in call.options else None
-    wanted = ("biases" in call.options, "residual" in call.options)
+    activation, norm = (step or None for step in call.limit("steps") or (activation, norm))
+    biased = call.limit("biased") or "biases" in call.options
+    rows, inputs, outputs = probe_sizes(call)
+    sizes = [outputs] * 2 if gated else [outputs, 9, 18][:count]
     settings: dict[str, Any] = dict(gated=gated, norm=norm, activation=activation)
-    return layers("probe", (64,), 256, [8] * count, formats, *wanted, **settings)
+    case = layers(
+        "probe", (rows,), inputs, sizes, formats, biased, "residual" in call.options, **settings
+    )
+    absent = {name: None for name in ("norm_weight", "norm_bias") if name not in call.options}
+    return replace(case, make=lambda draw: case.make(draw) | absent)
 
 
 def _in_steps(weights: list[Any], **others: Any) -> Callable[[], tuple[Tensor, ...]]:

@@ -1,5 +1,6 @@
 """A linear layer, and an embedding, whose weight is in one of GGUF's block formats."""
 
+from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
 from kernel_loader.extensions.core.op import Op, family
 from kernel_loader.extensions.shared.products.libraries import BlockProducts
 
@@ -16,12 +17,27 @@ class QuantizedEmbeddingCpu(BlockProducts):
     _wrapper = "QuantizedRows"
 
 
+class QuantizedLinearTriton(TritonKernels):
+    name = "quantized_linear_triton"
+    features = ("backward",)
+    _only_launches = True
+
+
+class QuantizedEmbeddingTriton(TritonKernels):
+    name = "quantized_embedding_triton"
+    dtypes = _interpreted_dtypes = ("int64", "int32")
+    features = ()
+    _only_launches = True
+
+
 QUANTIZED_LINEAR = Op(
-    "quantized_linear", [QuantizedLinearCpu], **family(__name__, autocast="lower", dtype_of="x")
+    "quantized_linear",
+    [QuantizedLinearTriton, QuantizedLinearCpu],
+    **family(__name__, autocast="lower", dtype_of="x"),
 )
 QUANTIZED_EMBEDDING = Op(
     "quantized_embedding",
-    [QuantizedEmbeddingCpu],
+    [QuantizedEmbeddingTriton, QuantizedEmbeddingCpu],
     **family(__name__, contract=f"{__name__}.embedding", dtype_of="ids"),
 )
 OPS = (QUANTIZED_LINEAR, QUANTIZED_EMBEDDING)

@@ -38,7 +38,7 @@ def _check(ids: Tensor, weight: QuantizedWeight) -> Facts:
     check_dtype("ids", ids, INDEX_DTYPES)
     if weight.device != ids.device:
         raise ValueError(f"weight is on {weight.device}, but ids is on {ids.device}")
-    return Facts(limits={"formats": weight.format})
+    return Facts(limits={"formats": weight.format, "inputs": weight.shape[1]})
 
 
 @QUANTIZED_EMBEDDING.steps

@@ -15,6 +15,7 @@ from kernel_loader.extensions.ops.quantized import QUANTIZED_EMBEDDING, QUANTIZE
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
 from kernel_loader.extensions.shared.blocks.samples import random_weight, textbook
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
+from kernel_loader.extensions.shared.products.methods import probe_sizes
 
 GRAD = ("x", "bias")
 
@@ -42,7 +43,8 @@ def _odd_rows(draw: Draw) -> Arguments:
 
 def _probe(call: Call) -> Case:
     (format,) = call.limit("formats")
-    return layer("probe", format, (64,), 256, 8, bias="bias" in call.options)
+    rows, inputs, outputs = probe_sizes(call)
+    return layer("probe", format, (rows,), inputs, outputs, bias="bias" in call.options)
 
 
 def _torch(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[], Tensor]:
@@ -106,6 +108,6 @@ QUANTIZED_EMBEDDING.samples(
         _lookup("no_ids", "q4_0", (2, 0)),
     ),
     formula=_rows_of,
-    probe=lambda call: _lookup("probe", call.limit("formats")[0], (5,)),
+    probe=lambda call: _lookup("probe", call.limit("formats")[0], (5,), *call.limit("inputs")),
     benchmarks=[Benchmark(_lookup(f"{n}_ids", "q8_0", (n,), 2048)) for n in (1, 256)],
 )

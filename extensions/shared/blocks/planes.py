@@ -65,25 +65,32 @@ class Layout(NamedTuple):
     low_bits: int = 0
     high_bits: int = 0
     middle: int = 0
+    has_least: bool = False
     group: int = 32  # the columns that share a scale
+    group_bytes: int = 0
+    block_bytes: int = 0
     high_at: int = 0
     groups_at: int = 0
     blocks_at: int = 0
     end: int = 0
+    is_aligned: bool = False  # whether each row is known to start at a multiple of 16 bytes
 
 
 def layout_of(format: str, inputs: int) -> Layout:
     block, count = _BLOCKS[format], inputs // FORMATS[format].values
     low_bits, high_bits = block.low.count, block.high.count if block.high else 0
     width = inputs if low_bits == 8 else -(-inputs // 64) * 32
+    group, block_bytes = 16 if format == "q6_k" else 32, _size(block.of_block)
+    scale_bytes = 16 if format in _SIX_BIT_SCALES else _size(block.of_groups)
     groups_at = width + inputs * high_bits // 8
-    blocks_at = groups_at + count * (16 if format in _SIX_BIT_SCALES else _size(block.of_groups))
-    end = blocks_at + count * _size(block.of_block)
-    stride, group = -(-end // _ALIGNMENT) * _ALIGNMENT, 16 if format == "q6_k" else 32
-    places = width, groups_at, blocks_at, end
+    blocks_at = groups_at + count * scale_bytes
+    end = blocks_at + count * block_bytes
     return Layout(
-        format, inputs, width, stride, 1, low_bits, high_bits, block.middle, group, *places
-    )
+        format, inputs, width, -(-end // _ALIGNMENT) * _ALIGNMENT, 1,
+        low_bits, high_bits, block.middle, not block.middle and format != "mxfp4",
+        group, scale_bytes * group // FORMATS[format].values, block_bytes,
+        width, groups_at, blocks_at, end, True,
+    )  # fmt: skip
 
 
 def uses_planes(device: torch.device) -> bool:

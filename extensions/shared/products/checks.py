@@ -1,11 +1,16 @@
 """The checks of a product's operands."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from kernel_loader.extensions.core.arguments import FLOAT_DTYPES, check_dtype
+from kernel_loader.extensions.core.bases import triton_kernels
 from kernel_loader.extensions.core.call import Facts
 from kernel_loader.extensions.shared.products.host import product_size, shape_traits
+from kernel_loader.extensions.shared.products.methods import is_wide, method_for
 
 
 def check_projection(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -32,3 +37,12 @@ def product_facts(x: Tensor, weight: Tensor) -> Facts:
     rows, (outputs, inputs) = x.numel() // (x.shape[-1] or 1), weight.shape
     traits = shape_traits(rows, outputs, inputs, is_transposed=weight.stride(1) != 1)
     return Facts(size=product_size(rows, weight.numel()), limits={"shapes": traits})
+
+
+def kernel_limits(x: Tensor, weights: Sequence[Any]) -> dict[str, Any]:
+    """What selects the code of our Triton kernels, so that the first-use check tries that code."""
+    if is_compiling() or (x.is_cpu and not triton_kernels.is_interpreted()):
+        return {}
+    floats = [weight for weight in weights if isinstance(weight, Tensor)]
+    wide = is_wide([weight.shape[0] for weight in weights])
+    return {"methods": method_for(x, floats), "inputs": int(x.shape[-1]), "wide": wide}

@@ -24,6 +24,17 @@ def mend_bfloat16(monkeypatch):
     def widening_dot(self, a, b, *rest):
         return dot(self, widened(a), widened(b), *rest)
 
+    def rounding_arithmetic(self, a, b, operation):
+        result = arithmetic(self, widened(a), widened(b), operation)
+        is_narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
+        return rounding_cast(self, result, tl.bfloat16) if is_narrow else result
+
+    def constant(self, value):
+        return rounding_cast(self, self.get_fp32(value), tl.bfloat16)
+
+    arithmetic = InterpreterBuilder.binary_op
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", rounding_arithmetic)
+    monkeypatch.setattr(InterpreterBuilder, "get_bf16", constant, raising=False)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)
 
