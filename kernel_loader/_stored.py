@@ -30,6 +30,7 @@ _HOMES = {
     "QuantizedStack": "nn._stacks",
     "new_stack_holder": "nn._stacks",
     "QuantizedExperts": f"{_TRANSFORMERS}.experts.quantized",
+    "QuantizedLlama4Experts": f"{_TRANSFORMERS}.experts.llama4",
     "subclass_on": "nn._subclasses",
     "DiffusersBlockConfig": "integrations.diffusers.quantized",
     "DiffusersBlockQuantizer": "integrations.diffusers.quantized",

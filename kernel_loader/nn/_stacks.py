@@ -93,6 +93,9 @@ class StackHolder(Module):
         """By the parameters that they stand for."""
         return {each.parameter: each for each in self._modules.values() if isinstance(each, Stack)}
 
+    def _formats(self) -> str:
+        return " and ".join(dict.fromkeys(stack.format for stack in self._stacks().values()))
+
     def __getattr__(self, name: str) -> Any:
         """Code that reads such a parameter gets its values."""
         stack = vars(self).get("_modules", {}).get(child_name(name))

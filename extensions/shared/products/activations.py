@@ -10,6 +10,7 @@ from torch import Tensor
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
 
 ACTIVATION_CODES = {name: code for code, name in enumerate((None, *get_args(Activation)))}
+ACTIVATION_NAMES: dict[int | None, str | None] = {c: name for name, c in ACTIVATION_CODES.items()}
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,

@@ -54,7 +54,7 @@ class LoadingFloats(Loading):
 
     def converted(self, key: str, weight: Tensor) -> Tensor:
         """One that does not fit or is not finite stays as it is, and gets the usual error later."""
-        if key not in self.awaited:
+        if key not in self.awaited or self.awaited[key].layer in self.expected:  # came in blocks
             return weight
         layer, outline, format = self.awaited[key]
         if weight.shape != outline.shape:

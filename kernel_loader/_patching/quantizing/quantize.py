@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn import Module, ModuleDict
 
 from kernel_loader._patching.classes import unpatch_layer
@@ -23,8 +24,10 @@ from kernel_loader._patching.replaying import switch_replay
 from kernel_loader.extensions.shared.blocks.encoding import check_values
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.nn._attention import hold_projections
+from kernel_loader.nn._stacks import Stack
 
 Model = TypeVar("Model")
+_RUN_ROWS = 1024
 
 
 def quantize(
@@ -73,7 +76,19 @@ def _swap(group: list[Module], format: str) -> None:
     """The float weight is freed on return, before the next is read."""
     matrix = matrix_of(group[0])
     with torch.inference_mode(False):  # or no gradient could pass through the layer later
-        to_blocks(group, QuantizedWeight.quantize(matrix, format), matrix.dtype)
+        weight = _exactly_in_mxfp4(matrix) if isinstance(group[0], Stack) else None
+        to_blocks(group, weight or QuantizedWeight.quantize(matrix, format), matrix.dtype)
+
+
+def _exactly_in_mxfp4(matrix: Tensor) -> QuantizedWeight | None:
+    """transformers unpacks gpt-oss's experts where it has no kernel. No format is smaller."""
+    blocks = []
+    for rows in matrix.detach().tensor_split([1, *range(_RUN_ROWS, len(matrix), _RUN_ROWS)]):
+        found = QuantizedWeight.quantize(rows, "mxfp4")
+        if not torch.equal(found.dequantize(), rows.float()):
+            return None
+        blocks.append(found.to_gguf())
+    return QuantizedWeight.from_gguf(torch.cat(blocks), "mxfp4")
 
 
 def _check_values(name: str, weight: Any, format: str) -> None:

@@ -11,6 +11,7 @@ from kernel_loader.integrations.transformers.attention import switch
 from kernel_loader.integrations.transformers.attention.coverage import attention_status
 from kernel_loader.integrations.transformers.attention.switch import restore_attention
 from kernel_loader.integrations.transformers.configs import EXPERTS, withdraw_choice
+from kernel_loader.integrations.transformers.experts import llama4
 from kernel_loader.integrations.transformers.model_class import FUSED_LOSS, unwrap_class_if_idle
 from kernel_loader.integrations.transformers.probing import steps_aside
 from kernel_loader.nn._stacks import Stack
@@ -69,6 +70,8 @@ def restore_experts(model: Module) -> None:
 
 def experts_status(layer: Module) -> str | None:
     """The ops that a layer of experts runs on, or why it is left alone. None for other layers."""
+    if isinstance(layer, llama4.QuantizedLlama4Experts):
+        return f"grouped_linear, in {layer._formats()}"
     if not _may_be_experts(layer):
         return None
     try:
@@ -84,11 +87,11 @@ def stacks_of(layer: Module) -> dict[str, Stack]:
             from kernel_loader.integrations.transformers.experts import quantized
 
             return quantized.stacks_of(layer)
-    return {}
+    return llama4.stacks_of(layer)
 
 
 def why_experts_stay_floats(layer: Module) -> str | None:
-    if not stacks_of(layer):
+    if not (_may_be_experts(layer) and stacks_of(layer)):
         return None
     from kernel_loader.integrations.transformers.experts.quantized import why_not_stacked
 

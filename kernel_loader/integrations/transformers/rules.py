@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from kernel_loader import _stored
 from kernel_loader._patching.libraries import Forward, Replacement, Rules
 from kernel_loader.integrations.transformers import parts
+from kernel_loader.integrations.transformers.experts.llama4 import llama4_replacement
 from kernel_loader.integrations.transformers.experts.routers import router_replacement
 from kernel_loader.integrations.transformers.generate import switch as generate
 from kernel_loader.integrations.transformers.layers.attention import attention_forward
@@ -64,7 +65,7 @@ class _Rules(Rules):
         return (
             Replacement(*attention, True)
             if attention
-            else conv1d_replacement(stock) or router_replacement(stock)
+            else conv1d_replacement(stock) or router_replacement(stock) or llama4_replacement(stock)
         )
 
     def unwrapped(self, stock: type[Module]) -> tuple[Forward, frozenset[str]] | None:

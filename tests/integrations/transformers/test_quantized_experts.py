@@ -13,8 +13,10 @@ transformers = pytest.importorskip("transformers", minversion="5.27")
 from kernel_loader import describe, patch, quantize, record_calls, unpatch  # noqa: E402
 from kernel_loader.integrations.transformers.parts import experts_status  # noqa: E402
 from tests.support import architectures  # noqa: E402
+from tests.support.dropins import assert_near  # noqa: E402
 from tests.support.replaying import never_too_slow  # noqa: E402, F401
 
+OURS = {"quant_method": "kernel_loader"}
 IDS = torch.tensor([[5, 9, 17, 33, 4]])
 # Usual; transposed, with biases and its own gate; no gate and a norm.
 FAMILIES = ["mixtral", "gpt_oss", "ergo"]
@@ -71,7 +73,7 @@ def test_values_and_gradients(family):
         assert_close(got, want)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
 def test_it_is_copied_pickled_saved_and_loaded(family, tmp_path):
     model = quantized(family, "q4_0")
     model.save_pretrained(tmp_path)
@@ -81,8 +83,7 @@ def test_it_is_copied_pickled_saved_and_loaded(family, tmp_path):
     for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded, other):
         assert torch.equal(logits(each), logits(model))
         assert "in q4_0" in experts_status(experts_of(each))
-        experts_of(each).requires_grad_(True)
-        assert experts_of(each).down_proj.requires_grad
+        assert experts_of(each).requires_grad_(True).down_proj.requires_grad
     assert not experts_of(model).down_proj.requires_grad
 
 
@@ -146,6 +147,55 @@ def test_steps_are_replayed(prepare):
     got, want = (torch.cat(each.generate(IDS, **settings).logits) for each in (model, plain))
     assert torch.equal(got, want)
     assert "replayed, for 1 kind" in describe(model)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_quantizing_while_loading_gives_the_same_model(family, tmp_path):
+    (model := architectures.tiny(family, "kernel_loader")).save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=OURS)
+    assert "in q8_0" in experts_status(experts_of(loaded))
+    assert torch.equal(logits(pickle.loads(pickle.dumps(loaded))), logits(quantize(model)))
+
+
+def test_gpt_oss_keeps_its_mxfp4_blocks(tmp_path):
+    from safetensors.torch import save_file
+
+    model = architectures.tiny("gpt_oss", hidden_size=64)
+    state = model.state_dict()
+    for key in [key for key in state if key.endswith("_proj")]:
+        experts, inputs, outputs = state.pop(key).shape
+        shape = experts, outputs, inputs // 32
+        state[f"{key}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        state[f"{key}_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8)
+    save_file(state, tmp_path / "model.safetensors")
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+
+    def load(settings):
+        auto = transformers.AutoModelForCausalLM
+        return auto.from_pretrained(tmp_path, quantization_config=settings, dtype=torch.float32)
+
+    stock = load(transformers.Mxfp4Config(dequantize=True))
+    packed, skipped = load(OURS), load(OURS | {"skip": ["experts"]})
+    for name in ("gate_up_proj", "down_proj"):
+        for each in (packed, skipped):
+            assert torch.equal(getattr(experts_of(each), name), getattr(experts_of(stock), name))
+    assert "in mxfp4" in experts_status(experts_of(packed))
+    assert "in mxfp4" in experts_status(experts_of(quantize(stock)))
+    assert torch.equal(logits(packed), logits(stock))
+
+
+@pytest.mark.parametrize("choices", [1, 2])
+def test_llama_4_runs_only_the_chosen_experts(choices):
+    stock = architectures.tiny("llama4_text", num_experts_per_tok=choices)
+    model, x = patch(copy.deepcopy(stock)), torch.randn(2, 3, 32)
+    with record_calls() as calls:
+        got = architectures.gradients(model)
+    assert calls.counts["moe_dispatch_cpu"]
+    assert_near(got, architectures.gradients(stock), tolerance=1e-4)
+    want = stock.model.layers[0].feed_forward(x)[0]
+    for change in (quantize, unpatch):
+        assert_close(change(model).model.layers[0].feed_forward(x)[0], want)
 
 
 @pytest.mark.slow

@@ -13,12 +13,11 @@ from kernel_loader._patching.recording.programs import activation_of
 from kernel_loader.extensions.core.modes import is_traced, wants_grad
 from kernel_loader.extensions.core.torch_private import has_global_hooks
 from kernel_loader.extensions.ops.experts.grouped.contract import counts_of
-from kernel_loader.extensions.shared.products.activations import ACTIVATION_CODES
+from kernel_loader.extensions.shared.products.activations import ACTIVATION_NAMES
 from kernel_loader.nn._stacks import QuantizedStack, child_name
 
 # From this many rows to an expert, joining its results with the others' costs more than the calls.
 _MANY_ROWS = 16
-_ACTIVATIONS: dict[int | None, str | None] = {code: name for name, code in ACTIVATION_CODES.items()}
 
 
 class Projection(NamedTuple):
@@ -50,7 +49,7 @@ def fused_activation(layer: Any) -> str | None:
     """What `grouped_linear` computes in place of the layer's own activation or gate."""
     if is_traced() or has_global_hooks() or (layer.has_gate and not _has_usual_gate(layer)):
         return None
-    return _ACTIVATIONS.get(activation_of(layer.act_fn))
+    return ACTIVATION_NAMES.get(activation_of(layer.act_fn))
 
 
 def fused_gate(layer: Any) -> tuple[str, ...] | None:

@@ -89,8 +89,7 @@ def experts_status(module: Module) -> str | None:
     if not all(hasattr(layer, flag) for flag in _FLAGS):
         return f"left alone: {why_not_ours(layer)}"
     if isinstance(layer, StackHolder):
-        formats = dict.fromkeys(stack.format for stack in layer._stacks().values())
-        return f"{_ops(layer, 'grouped_linear')}, in {' and '.join(formats)}"
+        return f"{_ops(layer, 'grouped_linear')}, in {layer._formats()}"
     reason = _why_not_switched(layer) or _why_not_served(layer)
     reason = reason or _why_not_multiplied(*projections(layer))
     if not reason and (name := layer.config._experts_implementation) != NAME:

@@ -1,5 +1,7 @@
 """Quantizing, saving and loading the models of transformers."""
 
+import contextlib
+
 from torch.nn import Module
 from transformers import PreTrainedModel
 
@@ -18,6 +20,10 @@ def install() -> None:
     wrap_save_pretrained()
     with steps_aside(_NO_QUANTIZER):
         from kernel_loader.integrations.transformers.quantized import quantizer  # noqa: F401
+    with contextlib.suppress(ImportError):  # transformers then refuses such a checkpoint itself
+        from kernel_loader.integrations.transformers.experts import mxfp4
+
+        mxfp4.admit_checkpoints()
 
 
 class _Rules(QuantizingRules):

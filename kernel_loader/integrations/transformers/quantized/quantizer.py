@@ -102,6 +102,13 @@ class BlockQuantizer(HfQuantizer):  # type: ignore[misc]
             return self._loading_floats().bytes_per_value(param_name)
         return param.element_size()
 
+    def get_weight_conversions(self) -> Any:
+        if self.pre_quantized:
+            return []
+        from kernel_loader.integrations.transformers.experts import mxfp4
+
+        return mxfp4.converters(self._loading_floats)
+
     def get_quantize_ops(self) -> Any:
         return _on_load().Encode(self._loading_floats())
 
