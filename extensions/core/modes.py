@@ -74,7 +74,9 @@ def watcher() -> str | None:
 
 def is_traced() -> bool:
     """Whether a program is being recorded, in which a value read on the host would be fixed."""
-    return is_compiling() or jit_tracing() or fx_mode() is not None
+    if is_compiling() or jit_tracing():
+        return True
+    return bool(dispatch_modes() or has_modes_before_dispatch()) and fx_mode() is not None
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -152,7 +152,7 @@ class Op:
         cases: Iterable[Case],
         *,
         formula: Function | None = None,
-        probe: Callable[[Call], Case] | None = None,
+        probe: Callable[[Call], Case | tuple[Case, ...]] | None = None,
         benchmarks: Iterable[Benchmark] | None = None,
         random: Mapping[str, Any] | None = None,
     ) -> None:

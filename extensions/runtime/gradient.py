@@ -44,6 +44,7 @@ class Gradient:
         self._tensors = [name for name in kept if offered[name].kind is Tensor]
         self._settings = [name for name in kept if offered[name].kind is not Tensor]
         self._grads = [f"grad_{name}" for name in recipe.results]
+        self._wants = [f"wants_{name}" for name in forward.names]
         self._differentiable = [i for i, name in enumerate(self._grads) if name in asked]
         # With one differentiable output, backward never runs without its gradient.
         several = self._differentiable if len(self._differentiable) > 1 else []
@@ -72,7 +73,7 @@ class Gradient:
 
     def backward(self, ctx: Any, grads: Gradients) -> Gradients:
         names = self._recipe.forward.names
-        if all(grads[i] is None for i in self._differentiable):
+        if all([grads[i] is None for i in self._differentiable]):
             return (None,) * len(names)
         values = dict(zip(self._tensors, ctx.saved_tensors, strict=True))
         values.update(zip(self._settings, ctx.settings, strict=True))
@@ -81,7 +82,7 @@ class Gradient:
             found = self._through_reference(values, grads, wanted)
         else:
             values.update(zip(self._grads, grads, strict=False))
-            values.update({f"wants_{name}": name in wanted for name in names})
+            values.update(zip(self._wants, ctx.needs_input_grad, strict=False))
             for i in self._zeroed:
                 if grads[i] is None and (layout := getattr(ctx, f"layout_{i}")):
                     values[self._grads[i]] = torch.zeros(layout[0], **layout[1])
@@ -92,7 +93,7 @@ class Gradient:
                 f"this backend of {op} gives no gradient for {', '.join(missing)}; "
                 f"load {op}_reference, which does"
             )
-        return tuple(found[name] if name in wanted else None for name in names)
+        return tuple([found[name] if name in wanted else None for name in names])
 
     def _is_random(self) -> bool:
         """Then the reference would draw other numbers than the forward did."""

@@ -17,15 +17,12 @@ Function = Callable[..., Any]
 class Launch(NamedTuple):
     name: str  # "forward" or "backward"
     inputs: tuple[Parameter, ...]
+    names: tuple[str, ...]  # of the inputs
     outputs: tuple[str, ...]
     writes: tuple[str, ...]
     allocate: Function
     allocated_from: tuple[str, ...]  # the inputs that `allocate` takes
     all_matter: bool  # its inputs are a user's arguments, so a backend may ignore none
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(parameter.name for parameter in self.inputs)
 
     def allocated(self, inputs: Sequence[Any]) -> tuple[Tensor | None, ...]:
         values = dict(zip(self.names, inputs, strict=True))

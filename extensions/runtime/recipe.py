@@ -86,7 +86,7 @@ class Recipe:
         taken: tuple[str, ...],
         all_matter: bool,
     ) -> Launch:
-        names, made = [p.name for p in inputs], (*outputs.results, *outputs.internal)
+        names, made = tuple(p.name for p in inputs), (*outputs.results, *outputs.internal)
         for p in inputs:
             if p.kind is None:
                 raise TypeError(
@@ -99,7 +99,9 @@ class Recipe:
         for written in outputs.writes:
             if written not in names:
                 raise ValueError(f"{self.op} writes {written!r}, which is not among its inputs")
-        return Launch(name, inputs, made, outputs.writes, outputs.allocate, taken, all_matter)
+        return Launch(
+            name, inputs, names, made, outputs.writes, outputs.allocate, taken, all_matter
+        )
 
 
 @functools.cache

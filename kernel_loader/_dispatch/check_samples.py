@@ -10,7 +10,7 @@ from kernel_loader.extensions.core.bases.builtin import BuiltinExtension
 from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.checking.accuracy import copies, with_grad
-from kernel_loader.extensions.core.checking.case import Arguments, TooLarge
+from kernel_loader.extensions.core.checking.case import Arguments, Case, TooLarge
 from kernel_loader.extensions.core.contract import Contract
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.torch_private import tree_map_only
@@ -36,19 +36,22 @@ class Chooser:
         self._samples = contract.declaration._samples()
 
     def chosen(self, own_arguments: Mapping[str, Any] | None) -> Iterator[Sample]:
-        if first := self._like_the_call(own_arguments):
+        if self._samples.probe:
+            yield from self._probes(self._samples.probe(self._call))
+            yield from self._small_ones()
+        elif first := self._like_the_call(own_arguments):
             yield first
             yield from (sample for sample in self._small_ones() if sample.name != first.name)
 
+    def _probes(self, cases: Case | tuple[Case, ...]) -> Iterator[Sample]:
+        for case in (cases,) if isinstance(cases, Case) else cases:
+            arguments = case.arguments(self._call.dtype, self._device)
+            arguments = with_grad(arguments, case.grad if self._backward else ())
+            yield Sample("the op's probe", arguments, self._call)
+
     def _like_the_call(self, own_arguments: Mapping[str, Any] | None) -> Sample | None:
-        """The op's probe, or its first case of this kind; else a copy of the call, or any case."""
+        """The op's first case of this kind; else a copy of the call, or any case."""
         call, samples = self._call, self._samples
-        if samples.probe:
-            case = samples.probe(call)
-            arguments = case.arguments(call.dtype, self._device)
-            return Sample(
-                "the op's probe", with_grad(arguments, case.grad if self._backward else ()), call
-            )
         wanted = call._replace(options=tuple(o for o in call.options if o not in samples.random))
         nearest = None
         for sample in self._accepted():

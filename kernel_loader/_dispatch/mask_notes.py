@@ -31,6 +31,11 @@ def note_on(mask: Tensor) -> Any:
     return entry[1] if entry[0] == version_of(mask) and not mask.requires_grad else None
 
 
+def layer_id(layer: object) -> int:
+    """The same for a layer and for the stand-ins that share its children."""
+    return id(getattr(layer, "_modules", layer))
+
+
 def once_for_a_pass(
     mask: Tensor, layer: object, form: Hashable, derive: Callable[[], Tensor]
 ) -> Tensor:
@@ -43,7 +48,7 @@ def once_for_a_pass(
         return derive()
     key = (form, version_of(mask), is_capturing(mask.device), torch.is_inference_mode_enabled())
     entry: tuple[Any, set[int], Tensor] | None = _DERIVED.get(mask)
-    if entry is None or entry[0] != key or id(layer) in entry[1]:
+    if entry is None or entry[0] != key or layer_id(layer) in entry[1]:
         entry = _DERIVED[mask] = (key, set(), derive())
-    entry[1].add(id(layer))
+    entry[1].add(layer_id(layer))
     return entry[2]

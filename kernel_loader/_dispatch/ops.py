@@ -20,12 +20,13 @@ class _Loaded:
 _kernels: dict[str, Kernel] = {}
 _plans = Plans()
 _forgotten = [object()]
-_registered: dict[str, object] = {}  # the registry's extensions, as the loaded kernels saw them
+registered: dict[str, object] = {}  # the registry's extensions, as the loaded kernels saw them
+left_to_torch: dict[tuple[Any, ...], bool] = {}  # what layers have found out about those kernels
 
 
 def kernel(op: str) -> Kernel:
     """`KernelLoader().load(op)`, loaded at first use and kept until an extension is registered."""
-    if is_dynamo_compiling() or op not in _kernels or _registered != REGISTRY._registered:
+    if is_dynamo_compiling() or op not in _kernels or registered != REGISTRY._registered:
         _load(op)
         loaded: Kernel = getattr(_Loaded, op)
         return loaded
@@ -38,7 +39,7 @@ def call_if(op: str, fits: Callable[..., bool], setting: Any, *args: Any) -> Any
     A yes is kept with the call's plan, so `fits` may read only the setting and what a plan tests:
     types, layouts, constants and modes.
     """
-    if is_dynamo_compiling() or op not in _kernels or _registered != REGISTRY._registered:
+    if is_dynamo_compiling() or op not in _kernels or registered != REGISTRY._registered:
         return kernel(op)(*args) if fits(setting, *args) else None
     try:
         plans = _plans[op, args[0].numel(), fits, setting]
@@ -84,6 +85,7 @@ def forget() -> None:
     """Make the next use of each op see the environment and the registered extensions anew."""
     _kernels.clear()
     _plans.clear()
+    left_to_torch.clear()
     _forgotten[0] = object()
     for op, loaded in list(vars(_Loaded).items()):
         if isinstance(loaded, Kernel):
@@ -93,10 +95,10 @@ def forget() -> None:
 @constant_result
 def _load(op: str) -> None:
     """torch.compile runs this for real instead of tracing it."""
-    if _registered != REGISTRY._registered:
+    if registered != REGISTRY._registered:
         forget()
-        _registered.clear()
-        _registered.update(REGISTRY._registered)
+        registered.clear()
+        registered.update(REGISTRY._registered)
     if op not in _kernels:
         loaded = KernelLoader().load(op)
         setattr(_Loaded, op, loaded)

@@ -165,7 +165,7 @@ class _Writer:
         if launcher is None:
             options = (f"{name}={self._source(name)}" for name in call.options)
             arguments = ", ".join([*map(self._source, contract.positional), *options])
-            return [f"return {self._constant(route.function)}({arguments})"]
+            return [f"return {self._constant(self._shortest(contract, route))}({arguments})"]
         backward = "backward" in call.features
         if call.device == "cpu" and empty_strided_cpu and not (facts.growth or backward):
             bare = launcher.bare_call(self._checked.values)
@@ -175,6 +175,14 @@ class _Writer:
         fixed = {name: self._constant(value) for name, value in constants.items()}
         arguments = arguments_for(function, fixed | {name: self._source(name) for name in names})
         return [f"return {self._constant(function)}({arguments}){index}"]
+
+    def _shortest(self, contract: Contract, route: Route) -> Function:
+        """One of our adapters may have a function for just the calls that pass this plan."""
+        shorten, values = getattr(route.function, "_for_plan", None), self._checked.values
+        if shorten is None:
+            return route.function
+        options = {name: values[name] for name in self._checked.call.options}
+        return shorten(*map(values.get, contract.positional), **options) or route.function
 
     def _bare_call(self, bare: BareCall) -> list[str] | None:
         sources = {id(tensor): spelled for spelled, tensor in self._held.items()}

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from kernel_loader._dispatch.ops import call_if, kernel
 from kernel_loader._patching.norms import is_in_row_order
 from kernel_loader._patching.products import GELU, SILU, TANH_GELU
 from kernel_loader.extensions.core.autocast import autocast_dtype
 from kernel_loader.nn._fit import NARROW_DTYPES, is_plain, is_plain_beside, layer_check
-from kernel_loader.nn._torch_serves import torch_serves
+from kernel_loader.nn._torch_serves import is_too_small_to_train, torch_serves
 
 QUICK_GELU, QUICK_FACTOR = -1, 1.702  # x * sigmoid(factor * x), which no product computes
 _APPROXIMATE = {GELU: "none", TANH_GELU: "tanh"}
@@ -25,14 +26,15 @@ LONE_OPS = {**dict.fromkeys(_APPROXIMATE, "gelu_and_mul"), QUICK_GELU: "silu_and
 
 def gated(code: int, gate: Any, up: Any) -> Any:
     op, *approximate = GATING[code]
-    if torch_serves(op, gate):
+    if is_too_small_to_train(gate, up) or torch_serves(op, gate):
         return None
     return call_if(op, _fits_gating, None, gate, up, *approximate)
 
 
 def activated(code: int, x: Any, is_spelled_out: bool = False) -> Any:
     """For those of `LONE_OPS`. An accelerator has torch's fused GELU."""
-    if not _fits(x):
+    is_one_kernel = not is_spelled_out and type(x) is Tensor and not x.is_cpu
+    if is_one_kernel or not _fits(x):
         return None
     if code == QUICK_GELU:
         if not x.is_cpu or x.dtype is not torch.float32:  # the factor would be rounded

@@ -16,7 +16,7 @@ from kernel_loader.nn._fit import (
     is_usual_eps,
     layer_check,
 )
-from kernel_loader.nn._torch_serves import torch_serves
+from kernel_loader.nn._torch_serves import is_too_small_to_train, torch_serves
 
 # The `forward` of each norm that keeps its settings as torch's do, and whether it is centered.
 TORCH_NORMS = {
@@ -69,7 +69,9 @@ def gated_normed(formula: NormFormula, x: Any, gate: Any, weight: Any) -> Any:
 
 def summed_and_normed(norm: Norm | None, x: Any, residual: Any) -> Any:
     """The norm of the sum, and the sum."""
-    if norm is None or norm.centered or torch_serves("add_rms_norm", x):
+    if norm is None or norm.centered or is_too_small_to_train(x, residual):
+        return None
+    if torch_serves("add_rms_norm", x):
         return None
     return call_if("add_rms_norm", _fits_sum, None, x, residual, norm.weight, norm.eps)
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
@@ -17,6 +18,26 @@ from kernel_loader.extensions.core.autocast import autocast_dtype
 from kernel_loader.nn._fit import fits_linear, is_plain, layer_check
 from kernel_loader.nn._torch_serves import torch_serves
 
+
+def _linear(self: Any, x: Any) -> Any:
+    """Where torch serves, skipping `Module.__getattr__` pays for asking."""
+    held = self._parameters
+    if "weight" in held and "bias" in held and torch_serves("linear", x):
+        return F.linear(x, held["weight"], held["bias"])
+    return nn.Linear.forward(self, x)
+
+
+def _layer_norm(self: Any, x: Any) -> Any:
+    held = self._parameters
+    if "weight" in held and "bias" in held and torch_serves("layer_norm", x):
+        return F.layer_norm(x, self.normalized_shape, held["weight"], held["bias"], self.eps)
+    return nn.LayerNorm.forward(self, x)
+
+
+_ON_PARAMETERS: dict[Forward, Forward] = {
+    nn.Linear.forward: _linear,
+    nn.LayerNorm.forward: _layer_norm,
+}
 _LAYER_OPS = "fused_linear, layer_norm, flash_attention"
 # By `forward`, so that a subclass which inherits it is served alike.
 _TORCHS: dict[Forward, Replacement] = {
@@ -39,12 +60,15 @@ def replacement_for(stock: Any) -> Replacement | None:
     if own := next(filter(None, (r.replacement(stock) for r in rules_of_class(stock))), None):
         return own
     found = _TORCHS.get(stock.forward)
+    is_computed = hasattr(stock, "weight") or hasattr(stock, "bias")
+    has_parameters = stock.__getattr__ is Module.__getattr__ and not is_computed
+    if found and has_parameters:
+        found = found._replace(forward=_ON_PARAMETERS.get(found.forward, found.forward))
     if not issubclass(stock, torch.nn.Linear):
         return found
     if found is None and computes_product(stock):
         found = Replacement(_respelled_linear(stock), "linear")
-    is_usual = stock.__call__ is Module.__call__ and stock.__getattr__ is Module.__getattr__
-    if found and is_usual and not (hasattr(stock, "weight") or hasattr(stock, "bias")):
+    if found and has_parameters and stock.__call__ is Module.__call__:
         LINEAR_CLASSES[stock] = False
     return found
 

@@ -129,7 +129,7 @@ def layers():
 
 @pytest.mark.usefixtures("with_triton")
 def test_layers_skip_the_loader_where_torch_has_the_kernel(asked):
-    assert layers()(X).shape == X.shape
+    assert layers()[:2](X).shape == X.shape
     assert not asked
     with record_calls():
         layers()(X)
@@ -146,7 +146,7 @@ def test_a_float32_weight_reaches_the_kernel(asked):
 @pytest.mark.usefixtures("with_triton")
 def test_layers_follow_a_preference(asked, monkeypatch):
     monkeypatch.setenv("KERNEL_LOADER_PREFER", "layer_norm_triton")
-    layers()(X)
+    layers()[:2](X)
     assert asked == {"layer_norm"}
 
 

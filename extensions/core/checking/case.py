@@ -108,7 +108,8 @@ class Samples(NamedTuple):
     # In plain torch, in its inputs' dtype. In float64 it is the truth; in the kernel's dtype it
     # sets the tolerance. One that shares no code with the reference checks that too.
     formula: Callable[..., Any]
-    probe: Callable[[Call], Case] | None  # a tiny case with this call's features and options
+    # Tiny cases with this call's features and options.
+    probe: Callable[[Call], Case | tuple[Case, ...]] | None
     benchmarks: Sequence[Benchmark]
     # A value for each option that makes the result random, so that no formula can check it.
     random: Mapping[str, Any]
@@ -118,7 +119,7 @@ def complete_samples(
     reference: Callable[..., Any],
     cases: Sequence[Case] = (),
     formula: Callable[..., Any] | None = None,
-    probe: Callable[[Call], Case] | None = None,
+    probe: Callable[[Call], Case | tuple[Case, ...]] | None = None,
     benchmarks: Sequence[Benchmark] | None = None,
     random: Mapping[str, Any] | None = None,
 ) -> Samples:

@@ -40,23 +40,22 @@ class LayerNormTriton(NormTriton):
     name = "layer_norm_triton"
 
     def _torch_has_a_kernel(self, call: Call) -> bool:
-        return not (_reference_widens(call) or _outruns_torch(call))
+        """Ours is the faster, but with a gradient or few rows the host's time decides."""
+        is_outrun = call.size == "large" and "backward" not in call.features
+        return not (_reference_widens(call) or is_outrun)
 
 
 class RmsNormTriton(NormTriton):
     name = "rms_norm_triton"
 
     def _torch_has_a_kernel(self, call: Call) -> bool:
-        return _torch_fuses_rms_norm() and not (_reference_widens(call) or _outruns_torch(call))
+        """Without a gradient ours costs the host no more. A compiler fuses torch's."""
+        is_outrun = call.size is not None and "backward" not in call.features
+        return _torch_fuses_rms_norm() and not (_reference_widens(call) or is_outrun)
 
 
 class AddRmsNormTriton(NormTriton):
     name = "add_rms_norm_triton"
-
-
-def _outruns_torch(call: Call) -> bool:
-    """Our kernels are the faster, but with a gradient or few rows the host's time decides."""
-    return call.size == "large" and "backward" not in call.features
 
 
 def _reference_widens(call: Call) -> bool:

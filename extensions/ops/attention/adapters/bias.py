@@ -12,6 +12,11 @@ _VECTOR = 8
 
 def as_bias(mask: Tensor, dtype: torch.dtype, keys: int, pad_rows: bool) -> Tensor:
     """Only the keys are expanded. With `pad_rows`, each row starts on a whole vector."""
+    if not is_compiling() and mask.dtype is dtype and mask.shape[3] == keys:
+        steps = mask.stride()
+        loose = mask.storage_offset() | (steps[0] | steps[1] | steps[2] if pad_rows else 0)
+        if steps[3] == 1 and 0 not in steps and not loose % _VECTOR:  # as each layer's is
+            return mask
     mask = compact(mask)
     if mask.dtype != dtype and mask.dtype != torch.bool:
         # A row that is far from zero throughout would lose its differences, or overflow.

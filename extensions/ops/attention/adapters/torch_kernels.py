@@ -12,7 +12,7 @@ from kernel_loader.extensions.core.torch_private import (
 from kernel_loader.extensions.ops.attention.adapters import pieces
 from kernel_loader.extensions.ops.attention.adapters.torch_limits import Reach
 
-_SWITCHES = {
+SWITCHES = {
     "flash": flash_sdp_enabled,
     "efficient": efficient_sdp_enabled,
     "cudnn": cudnn_sdp_enabled,
@@ -22,7 +22,7 @@ _SWITCHES = {
 @constant_result
 def is_enabled(kernel: str) -> bool:
     """By `sdpa_kernel`."""
-    return _SWITCHES[kernel]()
+    return SWITCHES[kernel]()
 
 
 @constant_result

@@ -13,7 +13,7 @@ from kernel_loader.extensions.ops.attention.adapters.adapting import (
     widen,
 )
 
-_VECTOR = 8  # they load 16 bytes at a time, and do not check the address
+VECTOR = 8  # they load 16 bytes at a time, and do not check the address
 
 
 class VendorInputs(NamedTuple):
@@ -28,7 +28,7 @@ class VendorInputs(NamedTuple):
     def finish(self, out: Tensor, aligns_gradient: bool = True) -> Tensor:
         """The caller's result, from the kernel's."""
         if aligns_gradient and out.requires_grad and not is_compiling():
-            out.register_hook(_align_gradient)
+            out.register_hook(align_gradient)
         if out.shape[-1] != self.value_dim:
             out = out[..., : self.value_dim]
         return (out * 0 if self.drops_all else out).contiguous()
@@ -48,7 +48,7 @@ def vendor_inputs(
     dim, value_dim = q.shape[-1], v.shape[-1]
     q, scale = positive_scale(q, scale)
     width, value_width = (max(dim, value_dim),) * 2 if one_size else (dim, value_dim)
-    width, value_width = round_up(width, _VECTOR), round_up(value_width, _VECTOR)
+    width, value_width = round_up(width, VECTOR), round_up(value_width, VECTOR)
     if width != dim or value_width != value_dim:
         q, k, v = widen(q, width), widen(k, width), widen(v, value_width)
     q, k, v = aligned(q, expanded), aligned(k, expanded), aligned(v, expanded)
@@ -60,13 +60,13 @@ def aligned(x: Tensor, expanded: bool = False) -> Tensor:
     """`x` itself if its rows are contiguous, on whole vectors and, unless `expanded`, distinct."""
     steps = x.stride()
     if is_compiling():
-        fits = all([step % _VECTOR == 0 and (expanded or step != 0) for step in steps[:-1]])
+        fits = all([step % VECTOR == 0 and (expanded or step != 0) for step in steps[:-1]])
     else:  # the same, with the offset, in a third of the time
-        fits = not (x.storage_offset() | steps[0] | steps[-2] | steps[-3]) % _VECTOR
+        fits = not (x.storage_offset() | steps[0] | steps[-2] | steps[-3]) % VECTOR
         fits = fits and (expanded or 0 not in steps)
     return x if fits and steps[-1] == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
-def _align_gradient(grad: Tensor | None) -> Tensor | None:
+def align_gradient(grad: Tensor | None) -> Tensor | None:
     return None if grad is None else aligned(grad)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.functional import pad
 
 from kernel_loader._dispatch.ops import kernel
@@ -19,6 +19,7 @@ from kernel_loader.integrations.transformers.attention.documents import (
 from kernel_loader.integrations.transformers.attention.families import takes_sdpa_masks
 from kernel_loader.integrations.transformers.attention.keywords import with_dropped
 from kernel_loader.integrations.transformers.attention.masks import Pattern, pattern_of
+from kernel_loader.integrations.transformers.attention.repeats import repeat_of
 from kernel_loader.integrations.transformers.attention.stepping import MEANING, stepped
 from kernel_loader.integrations.transformers.attention.weights import (
     attend_eagerly,
@@ -44,6 +45,12 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `(B, H, S, D)`, and returns `(B, S, H, D)`, and the weights if they are asked for."""
+    repeat = None
+    is_usual = position_bias is softcap is s_aux is sinks is None and query.is_cuda
+    if is_usual and not is_dynamo_compiling():
+        repeat = repeat_of(module, key, attention_mask, (dropout, scaling, is_causal), others)
+        if repeat and (out := repeat(query, key, value)) is not None:
+            return out, None
     others = with_dropped(others)
     if (
         others.get("output_attentions")
@@ -106,6 +113,8 @@ def attention(
             mask = mask.to(torch.promote_types(q.dtype, torch.float32))
     elif mask is not None and plain and window is None and softcap is None and s_aux is None:
         mask = for_every_layer(module, mask, q, keys)
+    if repeat and keys == length and query.shape[0] == kv_batch and not is_stepped:
+        repeat.note((query, key, value), q, k, v, attn_mask=mask, **options)
     if sinks is None:
         return kernel("flash_attention")(q, k, v, attn_mask=mask, **options).contiguous(), None
     out, lse = kernel("flash_attention")(q, k, v, attn_mask=mask, return_lse=True, **options)

@@ -59,14 +59,14 @@ class Pattern(NamedTuple):
 
 def make_mask(*unknown: Any, **given: Any) -> Tensor | None:
     """Models slice, extend and feed back what this returns, so it has to be a real tensor."""
-    build, has_sizes = masking_utils.sdpa_mask, all(name in given for name in _SIZES)
+    build, has_sizes = masking_utils.sdpa_mask, given.keys() >= _SIZES
     if not takes_sdpa_masks(type(given.get("config"))):
         build, given = masking_utils.eager_mask, {**given, "allow_is_bidirectional_skip": False}
     elif not (has_sizes and _may_imply_causality(**given)):
         given["allow_is_causal_skip"] = False
     mask: Tensor | None
     # An argument that a new release has added may change the mask, so no pattern can stand for it.
-    is_understood = has_sizes and not unknown and all(name in _UNDERSTOOD for name in given)
+    is_understood = has_sizes and not unknown and given.keys() <= _UNDERSTOOD
     if not is_compiling() and is_of_a_step(given):
         window, is_known = _window_of(given.get("mask_function"), given.get("local_size"))
         return step_mask(given, window, is_known and is_understood)
@@ -88,6 +88,8 @@ def make_mask(*unknown: Any, **given: Any) -> Tensor | None:
             has_tail = pattern is not None and pattern.keys < given["kv_length"]
             if mask is not None and (mask.shape[2] == 1 or has_tail):
                 mask = mask.contiguous()  # or generate() would, and the copy would have no note
+        if mask is not None and pattern and pattern.padding is not None:
+            pattern = pattern._replace(padding=pattern.padding.clone())  # the caller's may change
     if mask is not None and pattern:
         attach_note(base_of(mask), (pattern, _layout(mask)))
     return mask
@@ -217,7 +219,7 @@ def _pattern(
         real = attention_mask[:, kv_offset : kv_offset + keys]
         if real.shape[1] != keys or real.dtype != torch.bool:
             return None
-        padding = None if is_on_host(real) and real.all() else real[:, None, None, :].clone()
+        padding = None if is_on_host(real) and real.all() else real[:, None, None, :]
     return Pattern(keys, causal, window, padding, documents)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kernel_loader._dispatch.mask_notes import layer_id
 from kernel_loader.extensions.core.torch_private import version_of
 from kernel_loader.extensions.core.waiting import is_capturing
 
@@ -27,7 +28,7 @@ def shared_by_layers(layer: Any, *inputs: Tensor) -> dict[Any, Any]:
     """
     versions = [(id(x), None if x.is_inference() else version_of(x)) for x in inputs]
     key = (id(getattr(layer, "config", None)), is_capturing(inputs[0].device), *versions)
-    if key != _latest.key or id(layer) in _latest.layers:
+    if key != _latest.key or layer_id(layer) in _latest.layers:
         _latest.inputs, _latest.key, _latest.layers, _latest.shared = inputs, key, set(), {}
-    _latest.layers.add(id(layer))
+    _latest.layers.add(layer_id(layer))
     return _latest.shared

@@ -167,7 +167,8 @@ def test_a_large_norm_with_no_gradient_goes_to_triton(op, monkeypatch):
     monkeypatch.setattr(norms, "_torch_fuses_rms_norm", lambda: True)
     assert first_choice(op, machines.H100, size="large") == "triton"
     assert first_choice(op, machines.H100, ("backward",), size="large") == "reference"
-    assert first_choice(op, machines.H100, size="medium") == "reference"
+    smaller = "triton" if op == "rms_norm" else "reference"
+    assert first_choice(op, machines.H100, size="medium") == smaller
 
 
 def cuda_rms_norm(x, shape, weight, eps):

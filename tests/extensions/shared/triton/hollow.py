@@ -8,8 +8,10 @@ import torch
 from kernel_loader._dispatch import ops, routing
 from kernel_loader.extensions.core import waiting
 from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
+from kernel_loader.extensions.core.torch_private import empty_strided_cpu
 from kernel_loader.extensions.ops.attention.adapters.torch_cuda import cudnn_choice, cudnn_trial
 from kernel_loader.extensions.ops.attention.adapters.torch_cuda.cudnn_plans import Plans
+from kernel_loader.extensions.runtime import kept
 from tests.extensions.ops.attention.gpus.pretend import pretend
 from tests.support.machines import H100, machine
 
@@ -60,6 +62,8 @@ class HollowGpu:
 
 
 def _route_as_on_a_gpu(monkeypatch, version):
+    from kernel_loader.extensions.shared.triton import launch
+
     def rank_on_the_gpu(extensions, settings, machine, call):
         return rank(extensions, settings, machine, call and call._replace(device="cuda"))
 
@@ -68,6 +72,11 @@ def _route_as_on_a_gpu(monkeypatch, version):
     monkeypatch.setattr(routing, "rank", rank_on_the_gpu)
     monkeypatch.setattr(TritonKernels, "devices", ("cuda", "cpu"))
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)  # a CPU tensor's index
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", bool)
+    monkeypatch.setattr(launch, "_facts", {-1: launch.GpuFacts("sm90", 132, 227 * 1024)}.get)
+    monkeypatch.setattr(kept, "empty_strided_cuda", empty_strided_cpu)
     monkeypatch.setattr(waiting, "_is_host", lambda device: False)
     monkeypatch.setattr("kernel_loader.extensions.ops.norms._torch_fuses_rms_norm", lambda: True)
     monkeypatch.setattr(cudnn_choice, "_plans", Plans())

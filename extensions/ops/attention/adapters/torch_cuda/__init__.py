@@ -25,6 +25,7 @@ from kernel_loader.extensions.ops.attention.adapters.torch_cuda import (
     efficient,
     kernels,
     normalizer,
+    planned,
 )
 from kernel_loader.extensions.ops.attention.adapters.torch_kernels import flash_drops, is_enabled
 from kernel_loader.extensions.ops.attention.adapters.torch_limits import Reach, reach_of
@@ -52,6 +53,24 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         return attend_dense_or_packed(functools.partial(_attend, kernel, None), q, k, v, **options)
     out, lse = _attend(kernel, reach if reach.cudnn else None, q, k, v, None, **options)
     return out if lse is None else (out, lse)
+
+
+def _usual(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> planned.Usual | None:
+    reach = _reaches[max(q.get_device(), 0)]
+    return planned.usual(reach, _kernel_for_any_shape(reach, q, k, v, options), q, k, v, options)
+
+
+def _for_plan(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    call = _usual(q, k, v, options)
+    return call and planned.for_plan(call, flash_attention)
+
+
+def _heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    call = _usual(q, k, v, options)
+    return call and planned.heads_first(call, q, k, v)
+
+
+vars(flash_attention).update(_for_plan=_for_plan, _heads_first=_heads_first)
 
 
 def notes(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Iterator[str]:

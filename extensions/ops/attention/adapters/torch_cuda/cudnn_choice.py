@@ -34,9 +34,16 @@ def serves(
     if is_dynamo_compiling():
         exporting = torch.compiler.is_exporting()  # its program may run on another GPU
         return not exporting and _serves_graph(reach, q, k, v, mask, causal, with_lse)
-    (batch, queries, heads, dim), keys = q.shape, k.shape[1]
-    if not can_read(q) or attention_size(queries, keys) == "tiny":  # the host's time is all of it
+    if not can_read(q) or attention_size(q.shape[1], k.shape[1]) == "tiny":  # all host's time
         return False
+    return serves_eagerly(reach, q, k, v, mask, causal, with_lse)
+
+
+def serves_eagerly(
+    reach: Reach, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, with_lse: bool
+) -> bool:
+    """For a call that is not traced, nor tiny."""
+    (_, queries, heads, dim), keys = q.shape, k.shape[1]
     recomputed = may_be_recomputed()
     trains = recomputed or needs_statistics(q, k, v)  # checkpointing may hide the gradient at first
     family = (heads, dim, q.dtype, queries == 1, mask is None, causal, with_lse, trains, recomputed)
@@ -47,8 +54,7 @@ def serves(
     if order := _plans.granted(recomputed).get(shape):
         is_same = order == sdp_priority_order()
         return _is_allowed() if is_same else _torch_prefers(q, k, v, mask, causal)
-    products = batch * heads * queries * keys * dim / (2 if causal else 1)
-    saving = max(products * _SAVED_BY_PRODUCT, 2 * k.numel() * _SAVED_BY_READ, _LEAST_SAVED)
+    saving = seconds_saved(q, k, causal)
     if _plans.grows(queries, keys) or not _plans.is_due(shape, family, saving, recomputed):
         return False
     if is_capturing(q.device) or cudnn_is_wrong(reach, q, k, v, mask, causal, trains):
@@ -57,6 +63,11 @@ def serves(
         return False
     _plans.grant(shape, family, sdp_priority_order(), recomputed)
     return True
+
+
+def seconds_saved(q: Tensor, k: Tensor, causal: bool) -> float:
+    products = q.numel() * k.shape[1] / (2 if causal else 1)
+    return max(products * _SAVED_BY_PRODUCT, 2 * k.numel() * _SAVED_BY_READ, _LEAST_SAVED)
 
 
 def _serves_graph(

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kernel_loader import NoKernelError, SeqLenInfo
+from kernel_loader import KernelLoader, NoKernelError, SeqLenInfo
 from kernel_loader.extensions.core.checking.accuracy import with_grad
 from kernel_loader.extensions.ops.attention.adapters.torch_cuda import cudnn_plans, kernels
 from kernel_loader.extensions.ops.attention.samples.cases import attention_case, padding_mask
@@ -281,3 +281,23 @@ def test_it_compiles_whole(torch_kernels, case, on_cudnn):
     assert_compiles_to_the_same(TORCH_CUDA, case, "float16", exactly=False)
     fits = case.name in ("grouped", "sinks", "decode")
     assert (torch_kernels.calls[-1] == "cudnn") == (on_cudnn and fits)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_plan_takes_keys_of_any_length_strides_and_offset(torch_kernels, masked):
+    kernel, reference = load(TORCH_CUDA), KernelLoader().load("flash_attention_reference")
+    draw = torch.Generator().manual_seed(0)
+    q = torch.randn(2, 3, 2, 8, generator=draw).half()
+    for keys, start, width in [(5, 0, 8), (6, 0, 8), (7, 1, 16), (7, 0, 9), (2, 8, 16), (3, 0, 8)]:
+        k, v = torch.randn(2, 2, keys, 2, width, generator=draw).half()[..., start : start + 8]
+        mask = torch.randn(2, 1, 3, keys, generator=draw).half() if masked else None
+        expected = reference(
+            q.float(),
+            k.float(),
+            v.float(),
+            attn_mask=mask if mask is None else mask.float(),
+            causal=True,
+        )
+        found = kernel(q, k, v, attn_mask=mask, causal=True)
+        torch.testing.assert_close(found, expected.half())
+    assert sum(map(len, kernel._plans.values())) == 1
