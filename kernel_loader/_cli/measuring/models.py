@@ -32,7 +32,7 @@ def compare(name: str, dtype: str, format: str, device: torch.device, seconds: f
     quantize(torch.nn.Sequential(torch.nn.Linear(256, 32)), format)  # refuses a wrong one at once
     model = stock_model(name, dtype).to(device)
     jobs, stopwatch = jobs_for(model, name), Stopwatch(seconds, device, patience=5 * seconds)
-    where = f"{torch.get_num_threads()} CPU threads" if device.type == "cpu" else device
+    where = f"the CPU, threads: {torch.get_num_threads()}" if device.type == "cpu" else device
     title = f"{type(model).__name__} in {str(model.dtype).removeprefix('torch.')}, on {where}"
     changes: dict[str, Callable[[Any], Any]] = {"stock": lambda model: model, "patch": patch}
     if is_gguf(name):
@@ -51,13 +51,8 @@ def compare(name: str, dtype: str, format: str, device: torch.device, seconds: f
                 times.append(_timed(functools.partial(job, model), stopwatch))
                 bar.update()
             found[heading] = _Column(times, _bytes_of(model), output)
-    return [
-        title,
-        "",
-        *columns([["", *found], *_rows(jobs, [*found.values()])]),
-        "",
-        describe(model),
-    ]
+    table = columns([["", *found], *_rows(jobs, [*found.values()])])
+    return [title, "", *table, "", describe(model)]
 
 
 def _timed(call: Callable[[], Any], stopwatch: Stopwatch) -> float:
