@@ -17,6 +17,7 @@ from kernel_loader.extensions.core.torch_private import (
     without_jit_tracing,
     without_transforms,
 )
+from kernel_loader.extensions.core.waiting import recording_for_a_graph
 
 
 @contextlib.contextmanager
@@ -27,6 +28,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         without_dispatch_modes(),
         without_transforms(),
         without_jit_tracing(),
+        recording_for_a_graph(False),
         _without_saved_tensor_hooks(),
         torch.inference_mode(False),
         torch.enable_grad(),

@@ -45,6 +45,11 @@ def is_only_view(tensor: Tensor) -> bool:
     return bool(_core._storage_Use_Count(storage._cdata) == 2)  # the tensor's, and Python's
 
 
+def is_unused(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor lies in it."""
+    return bool(_core._storage_Use_Count(storage._cdata) == 1)
+
+
 def has_known_handles() -> bool:
     """Whether `HANDLE` is what a handle of torch's C interface points at, as kernels assume."""
     tensor = torch.empty(0, device="cpu")
@@ -98,12 +103,12 @@ class UncompiledDispatchMode(TorchDispatchMode):
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 
 
-def is_composite(overload: Any) -> bool:
+def is_composite(overload: Any, device_type: str) -> bool:
     """Whether it is made of other operators, which is what a mode sees outside inference mode."""
     name = overload.name()
     return bool(
         has_kernel_for_key(name, "CompositeImplicitAutograd")
-        and not has_kernel_for_key(name, "CPU")
+        and not has_kernel_for_key(name, dispatch_key_of(device_type))
     )
 
 
@@ -252,6 +257,33 @@ efficient_sdp_enabled = torch._C._get_mem_efficient_sdp_enabled
 cudnn_sdp_enabled = torch._C._get_cudnn_sdp_enabled
 math_sdp_enabled = torch._C._get_math_sdp_enabled
 sdp_priority_order: Callable[[], list[int]] = getattr(_core, "_get_sdp_priority_order", list)
+
+# Graphs.
+
+_SETTINGS = """
+    _get_cublas_allow_fp16_reduced_precision_reduction _get_cublas_allow_fp16_accumulation
+    _get_cublas_allow_bf16_reduced_precision_reduction _get_cudnn_enabled _get_cudnn_deterministic
+    _get_deterministic_algorithms _get_flash_sdp_enabled _get_mem_efficient_sdp_enabled
+    _get_cudnn_sdp_enabled _get_math_sdp_enabled
+"""
+_setting_getters = [getattr(_core, name) for name in _SETTINGS.split() if hasattr(_core, name)]
+if _precision := getattr(_core, "_get_fp32_precision_getter", None):  # the older ones may raise
+    _setting_getters += [functools.partial(_precision, "cuda", op) for op in ("matmul", "conv")]
+else:
+    _setting_getters += [_core._get_cublas_allow_tf32, _core._get_cudnn_allow_tf32]
+
+
+def gpu_settings() -> tuple[Any, ...]:
+    """Those by which torch chooses its kernels and their precision."""
+    return (*[get() for get in _setting_getters],)
+
+
+def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
+    """Up to torch 2.12, a capture that ends in an error leaves that undone."""
+    for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            getattr(_core, name)(device_index, pool)
+
 
 # This build of torch.
 

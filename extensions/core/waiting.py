@@ -1,5 +1,9 @@
 """When the host may look at a tensor's values: on an accelerator, that waits for its queue."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -9,8 +13,34 @@ from kernel_loader.extensions.core.modes import can_read
 from kernel_loader.extensions.core.torch_private import jit_tracing
 
 
+class _Thread(threading.local):
+    recording: object = None  # a token of the pass that is being recorded for a graph
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def recording_for_a_graph(is_on: bool = True) -> Iterator[None]:
+    """Inside, calls run, but take the steps that they would take in a capture."""
+    before, _thread.recording = _thread.recording, object() if is_on else None
+    try:
+        yield
+    finally:
+        _thread.recording = before
+
+
+def graph_recording() -> object:
+    """None outside `recording_for_a_graph`, and another object in each."""
+    return _thread.recording
+
+
 def is_on_host(tensor: Tensor) -> bool:
     return _is_host(tensor.device)
+
+
+def is_host(device: torch.device) -> bool:
+    return _is_host(device)
 
 
 def may_wait_for(tensor: Tensor) -> bool:
@@ -31,7 +61,9 @@ def checks_by_itself(device: torch.device) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return not (_is_host(device) or is_compiling()) and is_stream_capturing(device.type)
+    if _is_host(device) or is_compiling():
+        return False
+    return _thread.recording is not None or is_stream_capturing(device.type)
 
 
 def is_stream_capturing(device_type: str) -> bool:

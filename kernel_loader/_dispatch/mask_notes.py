@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kernel_loader.extensions.core.modes import is_traced
 from kernel_loader.extensions.core.torch_private import version_of
-from kernel_loader.extensions.core.waiting import is_capturing
+from kernel_loader.extensions.core.waiting import graph_recording, is_capturing
 
 _NOTES = WeakIdKeyDictionary()
 _DERIVED = WeakIdKeyDictionary()
@@ -21,12 +21,17 @@ _DERIVED = WeakIdKeyDictionary()
 def attach_note(mask: Tensor, note: object) -> None:
     """Make the mask outside inference mode, whose tensors do not record that they changed."""
     if not is_traced() and not mask.is_inference():
-        _NOTES[mask] = (version_of(mask), note)
+        _NOTES[mask] = (version_of(mask), note, graph_recording())
 
 
 def note_on(mask: Tensor) -> Any:
-    """None in a traced program or a captured graph, which will be given other masks."""
-    if is_traced() or (entry := _NOTES.get(mask)) is None or is_capturing(mask.device):
+    """None in a traced program or a captured graph, which will be given other masks.
+
+    A pass that is recorded for a graph keeps the notes on the masks that it makes itself.
+    """
+    if is_traced() or (entry := _NOTES.get(mask)) is None:
+        return None
+    if is_capturing(mask.device) and not (entry[2] and entry[2] is graph_recording()):
         return None
     return entry[1] if entry[0] == version_of(mask) and not mask.requires_grad else None
 

@@ -48,4 +48,4 @@ def _status(replay: Replay, model: Module) -> str:
         return f"replayed, for {count} kind{'s' * (count > 1)} of call"
     if replay.obstacle:
         return f"not replayed: {replay.obstacle}"
-    return "replayed on a CPU, once a call without gradients has repeated"
+    return "replayed once a call without gradients has repeated"

@@ -1,6 +1,6 @@
 """A call as replay sees it: tensors, and a key that says all else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from kernel_loader._replay.tape import NotReplayableError
 
 CONSTANT_TYPES = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
 _MOST_ITEMS = 256
+_CPU = torch.device("cpu")
 
 
 class Pass:
     """A call that changes nothing. A library's adapter may derive one that has a state."""
 
-    states = 0  # how many of the first tensors it may write. Writing twice must do no harm
+    states = 0  # how many of the first tensors it may write. Writing twice must do no harm,
+    once: Sequence[Tensor] = ()  # but for these parts of them, which the call writes in place too
     rehearse: Callable[[], Any] | None = None  # what to record, if not the call itself
 
     def __init__(self, call: Callable[[], Any], arguments: Any) -> None:
@@ -24,11 +26,19 @@ class Pass:
         self.tensors: list[Tensor] = []
         self.key = key_of(arguments, self.tensors)
 
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device if self.tensors else _CPU
+
     def has_same_arguments(self) -> bool:
         """Whether the call left its lists and dictionaries as they were."""
         tensors: list[Tensor] = []
         is_alike = key_of(self._arguments, tensors) == self.key
         return is_alike and [*map(id, tensors)] == [*map(id, self.tensors)]
+
+    def trimmed(self, recorded: Any) -> Any:
+        """A tape's result, without the padding that `tensors` have."""
+        return recorded
 
     def as_recorded(self, result: Any) -> Any:
         """What a tape would return for the call's result."""
@@ -46,15 +56,15 @@ def key_of(value: Any, tensors: list[Tensor]) -> Any:
         return kind, repr(value)  # for the two zeros, and NaN
     if kind in CONSTANT_TYPES:
         return kind, value
-    if kind is Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested:
+    if kind is Tensor and value.layout is torch.strided and not value.is_nested:
         for place, known in enumerate(tensors):
             if known is value:
                 return place
         tensors.append(value)
-        return value.shape, value.stride(), value.dtype, value.requires_grad
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
     if kind in (tuple, list) and len(value) <= _MOST_ITEMS:
         return kind, *[key_of(item, tensors) for item in value]
     if kind is dict and len(value) <= _MOST_ITEMS:
         return kind, *value, *[key_of(item, tensors) for item in value.values()]
-    what = "a tensor that is not a plain one on the CPU" if isinstance(value, Tensor) else None
+    what = "a tensor that is not a plain one" if isinstance(value, Tensor) else None
     raise NotReplayableError(f"it is given {what or f'a {kind.__name__}'}")

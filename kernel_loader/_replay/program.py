@@ -13,8 +13,21 @@ import torch
 from torch import Tensor
 
 from kernel_loader._dispatch.guard import Guard
+from kernel_loader._replay.arguments import Pass
 from kernel_loader._replay.schedule import arena_layout, returned_by, schedule
-from kernel_loader._replay.tape import HELD, INPUT, MADE, Constant, Step, Tape, TorchStep, View
+from kernel_loader._replay.tape import (
+    HELD,
+    INPUT,
+    MADE,
+    Constant,
+    NotReplayableError,
+    Step,
+    Tape,
+    TorchStep,
+    View,
+    viewed,
+)
+from kernel_loader._replay.trial import ANOTHER_RESULT, is_same
 from kernel_loader.extensions.core.generated import MISS, Constants, define
 from kernel_loader.extensions.core.torch_private import empty_strided_cpu, tree_unflatten
 from kernel_loader.extensions.shared.runner.steps import Place, Steps, library
@@ -27,24 +40,46 @@ _LINE_BYTES = 400
 class Program:
     """It holds the addresses of the model's tensors, and is right only while they stay there."""
 
-    def __init__(self, tape: Tape, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> None:
-        writer = _Writer(tape, len(inputs), [tensor.data_ptr() for tensor in held])
-        self._run = define("replay", "inputs, held", writer.lines, **writer.constants)
-        self._check: Any = Guard(inputs).check
+    def __init__(self, tape: Tape, given: Pass, held: Sequence[Tensor]) -> None:
+        writer = _Writer(tape, given, [tensor.data_ptr() for tensor in held])
+        self._run = define("replay", "inputs, held, written", writer.lines, **writer.constants)
+        self._check: Any = Guard(given.tensors).check
         self.nbytes = writer.nbytes + _LINE_BYTES * len(writer.lines)
         self.native_calls, self.torch_calls = writer.native_calls, writer.torch_calls
 
     def run(self, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Any:
-        """MISS if the pass would take other steps, or if one raises: its own code will say why."""
+        """MISS if the pass would take other steps, or if one raises: its own code will say why.
+
+        But nothing may run again after a write to a state that must be written only once.
+        """
+        written: list[bool] = []
         try:
-            return self._run(inputs, held) if self._check(*inputs) else MISS
+            result = self._run(inputs, held, written) if self._check(*inputs) else MISS
         except Exception:
+            if written:
+                raise
             return MISS
+        if result is MISS and written:
+            raise RuntimeError("an operator changed its result's layout; use replay=False")
+        return result
+
+    def first_run(self, given: Pass, held: Sequence[Tensor]) -> Any:
+        try:
+            return self.run(given.tensors, held)
+        except Exception:  # a trial puts the state back
+            return MISS
+
+    def fault(self, found: Any, wanted: Any, start: float) -> str | None:
+        return None if is_same(found, wanted) else ANOTHER_RESULT
+
+    def release(self) -> None:
+        """It keeps no memory between calls."""
 
 
 class _Writer:
-    def __init__(self, tape: Tape, inputs: int, addresses: Sequence[int]) -> None:
-        self._tape, self._addresses = tape, addresses
+    def __init__(self, tape: Tape, given: Pass, addresses: Sequence[int]) -> None:
+        self._tape, self._addresses, inputs = tape, addresses, len(given.tensors)
+        self._writes_once, self._has_written = bool(given.once), False
         self.constants = Constants()
         self.constants.update(array=array, address=Tensor.data_ptr)
         self._constant = self.constants.name
@@ -68,6 +103,7 @@ class _Writer:
             if isinstance(run[0], TorchStep):
                 self._by_torch(run, {b for b in self._slots if last.get(b) == i} - returned)
             else:
+                self._note_writes(run)
                 self._natively(run)
             self._free({buffer for buffer in self._defined - returned if last[buffer] == i})
         names = {view: f"out{i}" for i, view in enumerate(tape.outputs) if type(view) is View}
@@ -82,6 +118,7 @@ class _Writer:
         last = {b: i for i, step in enumerate(run) for b in (*step.reads, *step.writes)}
         for i, step in enumerate(run):
             self.torch_calls += 1
+            self._note_writes([step])
             keywords = [f"**{self._spelled(step.kwargs)}"] if step.kwargs else []
             arguments = ", ".join([*map(self._spelled, step.args), *keywords])
             self.lines.append(f"found = {self._constant(step.function)}({arguments})")
@@ -91,6 +128,12 @@ class _Writer:
                 self._take("found" if len(step.results) == 1 else f"found[{place}]", result)
             self._free({b for b in (*step.reads, *step.writes) if b in ending and last[b] == i})
 
+    def _note_writes(self, steps: Sequence[Step]) -> None:
+        if self._writes_once and not self._has_written:
+            kinds = {self._tape.buffers[buffer].kind for step in steps for buffer in step.writes}
+            self._has_written = INPUT in kinds
+            self.lines += ["written.append(True)"] * self._has_written
+
     def _take(self, spelled: str, result: Any) -> None:
         """Native steps trust a layout, and all that follows depends on a number that was read."""
         if type(result) is View:
@@ -98,6 +141,8 @@ class _Writer:
             self._defined.add(result.buffer)
             self.lines.append(f"{name} = {spelled}")
             spelled, result = f"({name}.shape, {name}.stride(), {name}.dtype)", layout
+        elif result is not None and self._has_written:
+            raise NotReplayableError("it reads a value after it has changed its state")
         if result is not None:
             self.lines.append(f"if {spelled} != {self._constant(result)}: return MISS")
 
@@ -132,7 +177,7 @@ class _Writer:
             tensor, whole = self._tensor(value.buffer), self._tape.buffers[value.buffer].whole
             if value == whole:
                 return tensor
-            return f"{self._constant(_viewed)}({tensor}, {self._constant(value)})"
+            return f"{self._constant(viewed)}({tensor}, {self._constant(value)})"
         if type(value) is list:
             return f"[{', '.join(map(self._spelled, value))}]"
         if type(value) is dict:
@@ -164,11 +209,3 @@ def _gains_from_threads(step: Step) -> bool:
     kernel, values = step[:2]
     is_small = kernel in (library().combine, library().look_up)
     return not is_small or math.prod(values[-1].size) >= _SHARED_ELEMENTS
-
-
-def _viewed(whole: Tensor, view: View) -> Tensor:
-    _, dtype, size, stride, offset = view
-    start = (whole.storage_offset() * whole.itemsize + offset) // dtype.itemsize
-    if whole.dtype is dtype:
-        return whole.as_strided(size, stride, start)
-    return whole.new_empty(0, dtype=dtype).set_(whole.untyped_storage(), start, size, stride)

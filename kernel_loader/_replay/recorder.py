@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Parameter
 
-from kernel_loader._replay.arguments import CONSTANT_TYPES
+from kernel_loader._replay.arguments import CONSTANT_TYPES, Pass
 from kernel_loader._replay.host_reads import HostReads
 from kernel_loader._replay.tape import (
     HELD,
@@ -27,12 +27,14 @@ from kernel_loader._replay.tape import (
 from kernel_loader.extensions.core.torch_private import (
     UncompiledDispatchMode,
     call_composite,
+    has_storage,
     is_composite,
     schema_of,
     tree_flatten,
     without_dispatch_modes,
     without_function_modes,
 )
+from kernel_loader.extensions.core.waiting import is_host, recording_for_a_graph
 from kernel_loader.extensions.runtime.native import listening
 from kernel_loader.extensions.runtime.operators import native_launch
 
@@ -52,27 +54,27 @@ class _Facts(NamedTuple):
 
 
 class Recorder(UncompiledDispatchMode):
-    def __init__(
-        self, inputs: Sequence[Tensor], states: int, held: Sequence[Tensor], rehearses: bool
-    ) -> None:
-        """The first `states` inputs may be written. A rehearsal stops at the first obstacle."""
+    def __init__(self, given: Pass, held: Sequence[Tensor]) -> None:
+        """A rehearsal stops at the first obstacle."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._buffers: list[Buffer] = []
         self._steps: list[Step] = []
         # By storage: its buffer, and where that starts. A weak reference keeps the key unique.
         self._known: dict[StorageWeakRef, tuple[int, int]] = {}
         self._given: dict[StorageWeakRef, tuple[str, int, Tensor]] = {}
-        self._states, self._rehearses = states, rehearses
+        self._states, self._rehearses = given.states, bool(given.rehearse)
+        self._device, self._is_for_a_graph = given.device, not is_host(given.device)
         self._obstacle: NotReplayableError | None = None
         self._launch: tuple[int, set[int]] | None = None  # its first buffer, and what it writes
         for place, tensor in enumerate(held):
             self._given.setdefault(_storage(tensor), (HELD, place, tensor))
-        for place, tensor in enumerate(inputs):
+        for place, tensor in enumerate(given.tensors):
             if self._given.setdefault(_storage(tensor), (INPUT, place, tensor))[2] is not tensor:
                 raise NotReplayableError("an input shares its memory with another tensor")
 
     def run(self, call: Callable[[], Any]) -> Any:
-        with listening(self._on_native), HostReads(self), self:
+        marked = recording_for_a_graph(self._is_for_a_graph)
+        with marked, listening(self._on_native), HostReads(self), self:
             return call()
 
     def tape(self, result: Any) -> Tape:
@@ -104,7 +106,7 @@ class Recorder(UncompiledDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, facts = kwargs or {}, _facts_of(func)
+        kwargs, facts = kwargs or {}, _facts_of(func, self._device.type)
         if self._obstacle or facts.is_view:
             return func(*args, **kwargs)
         if facts.is_composite:  # inference mode leaves these whole
@@ -115,7 +117,8 @@ class Recorder(UncompiledDispatchMode):
             self._safely(self._add_constant, args[0])
             return func(*args)
         self._safely(self._before, facts, args, kwargs, written)
-        if func.namespace == "kernel_loader" and (launch := native_launch(func, args[-1])):
+        may_be_native = func.namespace == "kernel_loader" and not self._is_for_a_graph
+        if may_be_native and (launch := native_launch(func, args[-1])):
             self._launch = len(self._buffers), {*written}
             try:
                 with self:
@@ -213,6 +216,8 @@ class Recorder(UncompiledDispatchMode):
 
     def _view(self, tensor: Tensor) -> View:
         storage = _storage(tensor)
+        if tensor.device != self._device:
+            raise NotReplayableError("it uses more than one device")
         if storage not in self._known:
             if storage not in self._given:
                 raise NotReplayableError("it reads a tensor that is neither an input nor its own")
@@ -240,20 +245,20 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether its sizes, strides and memory say all about it."""
     if type(tensor) not in (Tensor, Parameter) or tensor.layout is not torch.strided:
         return False
-    return tensor.is_cpu and not (tensor.is_nested or tensor.is_quantized)
+    return not (tensor.is_nested or tensor.is_quantized or tensor.is_meta) and has_storage(tensor)
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
     if not is_dense(tensor):
-        raise NotReplayableError("it uses a tensor that is not a plain one on the CPU")
+        raise NotReplayableError("it uses a tensor that is not a plain one")
     return StorageWeakRef(tensor.untyped_storage())
 
 
 @functools.cache
-def _facts_of(func: Any) -> _Facts:
+def _facts_of(func: Any, device_type: str) -> _Facts:
     arguments, name = schema_of(func).arguments, func.overloadpacket.__name__
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
-    composite = is_composite(func)
+    composite = is_composite(func, device_type)
     # A composite one, such as `reshape`, may copy.
     is_view = (func.is_view and not composite) or torch.Tag.inplace_view in func.tags
     is_view = is_view and name not in (*_UNSUPPORTED, "lift_fresh")

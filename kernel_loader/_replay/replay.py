@@ -9,17 +9,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
 from kernel_loader._dispatch import recording
 from kernel_loader._replay.arguments import Pass
+from kernel_loader._replay.capture import has_graphs
+from kernel_loader._replay.graphs import Graphs, may_launch
 from kernel_loader._replay.lengths import derived_tape
 from kernel_loader._replay.program import Program
 from kernel_loader._replay.recorder import Recorder
+from kernel_loader._replay.shelf import Shelf
 from kernel_loader._replay.snapshot import Snapshot
-from kernel_loader._replay.tape import NotReplayableError, Tape, same_values
+from kernel_loader._replay.tape import STEP_BYTES, NotReplayableError, Tape
+from kernel_loader._replay.trial import ANOTHER_RESULT, is_same, put_back
 from kernel_loader._replay.trust import require_no_hooks, require_tested_code
 from kernel_loader._stored import stored
 from kernel_loader.extensions.core.generated import MISS
@@ -28,9 +31,10 @@ from kernel_loader.extensions.core.refusal import RefusalError
 from kernel_loader.extensions.core.torch_private import (
     empty_strided_cpu,
     function_modes,
+    gpu_settings,
     has_global_hooks,
-    tree_flatten,
 )
+from kernel_loader.extensions.core.waiting import is_host
 from kernel_loader.extensions.shared.runner.steps import library
 
 Forward = Callable[..., Any]
@@ -44,9 +48,9 @@ _FIRST_PAUSE = 8  # calls after a failure; each further one doubles it
 _MOST_VARIANTS = 3  # of a shape, where the pass branches on values
 _MOST_MISSES = 16  # beyond the hits
 _MOST_SOURCES = 32  # tapes that are kept, to derive those of other lengths
-_STEP_BYTES = 1500  # of a tape
 # Recording may take this many seconds, and this share of the time of the eager calls since.
 ALLOWANCE, _EARNED = 3.0, 0.2
+_EARNED_ON_A_GPU = 1.0  # where a graph saves nearly all of a call's time
 # A call that takes longer than this for each layer is all kernels, and would gain nothing.
 _SECONDS_FOR_A_LAYER = 5e-4
 
@@ -54,13 +58,14 @@ _SECONDS_FOR_A_LAYER = 5e-4
 class _Shape:
     """What is known of the calls that have one key."""
 
-    def __init__(self) -> None:
-        self.programs: tuple[Program, ...] = ()
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.programs: tuple[Program | Graphs, ...] = ()
         self.tapes: list[Tape] = []  # that no second recording has confirmed
-        self.on_trial: Program | None = None
+        self.on_trial: Program | Graphs | None = None
         self.source: Tape | None = None  # its first recording, from which others are derived
-        self.sources_seen: float = 0  # by the last attempt to derive its own
-        self.wait, self.pause, self.misses = _EAGER_CALLS, _FIRST_PAUSE, 0
+        self.sources_seen = math.inf if on_gpu else 0  # by the last attempt to derive its own
+        self.wait, self.pause, self.misses = _EAGER_CALLS - on_gpu, _FIRST_PAUSE, 0
         self.seconds = math.inf  # of the fastest eager call
         self.has_failed = False
 
@@ -79,6 +84,8 @@ class Replay:
     def __init__(self, any_code: bool) -> None:
         self.any_code = any_code
         self.obstacle: str | None = None  # the latest
+        self.shelf = Shelf()
+        self._holds_graphs = False
         self._credit, self._layers, self._sources = ALLOWANCE, 0, 0
         # Replaced as one, since a program is right only while its snapshot holds.
         self._known: tuple[Snapshot | None, dict[Any, _Shape]] = None, {}
@@ -88,7 +95,7 @@ class Replay:
     def __reduce__(self) -> tuple[Any, ...]:
         return Replay, (self.any_code,)
 
-    def programs(self, model: Module) -> list[Program]:
+    def programs(self, model: Module) -> list[Program | Graphs]:
         """Those that would run now."""
         snapshot, shapes = self._known
         current = [*shapes.values()] if snapshot and snapshot.holds(model) else []
@@ -98,6 +105,8 @@ class Replay:
         """Raises `NotReplayableError` if no call of the model could be replayed."""
         require_no_hooks(model)
         snapshot = Snapshot(model)
+        if len({parameter.device for parameter in model.parameters()}) > 1:
+            raise NotReplayableError("it is spread over several devices")
         if not self.any_code:
             require_tested_code(snapshot)
         return snapshot
@@ -120,24 +129,39 @@ class Replay:
         adapter: Adapter | None = None,
     ) -> Any:
         """`forward(model, *args, **kwargs)`, by a program if there is one."""
-        if is_compiling() or torch.is_grad_enabled() or _thread.is_inside or not _is_unwatched():
+        if is_compiling():
+            return forward(model, *args, **kwargs)
+        if torch.is_grad_enabled() and self._holds_graphs and model.training:
+            self._release()
+        if torch.is_grad_enabled() or _thread.is_inside or not _is_unwatched():
             return forward(model, *args, **kwargs)
         try:
             given = (adapter or plain_pass)(model, forward, args, kwargs)
+            if on_gpu := not is_host(device := given.device):
+                require_graphs(device)
         except NotReplayableError as error:
             self.obstacle, given = str(error), None
         if given is None:
             self._disturb()
             return forward(model, *args, **kwargs)
-        key = given.key, torch.is_inference_mode_enabled(), torch.get_default_dtype()
+        settings = (device, gpu_settings()) if on_gpu else None
+        key = given.key, torch.is_inference_mode_enabled(), torch.get_default_dtype(), settings
         known = self._known
         snapshot, shape = known[0], known[1].get(key)
         if snapshot and shape and shape.programs:
             if (_memory := self._checked(model, snapshot)) is None:
                 self._known, shape = (None, {}), None
             elif (result := self._replayed(shape, given, snapshot)) is not MISS:
-                return given.finish(result)
-        return self._unreplayed(model, given, key, shape or self._new_shape(key))
+                return given.finish(given.trimmed(result))
+        return self._unreplayed(model, given, key, shape or self._new_shape(key, on_gpu))
+
+    def _release(self) -> None:
+        """Training needs the memory more."""
+        self._holds_graphs = False
+        self.shelf.clear()
+        for shape in [*self._known[1].values()]:
+            for program in shape.programs:
+                program.release()
 
     def _checked(self, model: Module, snapshot: Snapshot) -> Any:
         """What keeps the model's memory alive, or None if the model has changed."""
@@ -164,14 +188,15 @@ class Replay:
         shape.misses += 1
         if shape.misses > _MOST_MISSES:
             shape.programs = ()
-            self._fail(shape, "it reads a value that keeps changing")
+            what = "the place of its state" if shape.on_gpu else "a value that it reads"
+            self._fail(shape, f"{what} keeps changing")
         return MISS
 
-    def _new_shape(self, key: Any) -> _Shape:
+    def _new_shape(self, key: Any, on_gpu: bool) -> _Shape:
         shapes = self._known[1]
         for old in [*shapes][: -MOST_SHAPES + 1]:
             shapes.pop(old, None)
-        return shapes.setdefault(key, _Shape())
+        return shapes.setdefault(key, _Shape(on_gpu))
 
     def _unreplayed(self, model: Module, given: Pass, key: Any, shape: _Shape) -> Any:
         self._disturb()
@@ -194,6 +219,8 @@ class Replay:
     def _pays(self, model: Module, given: Pass, shape: _Shape) -> bool:
         if self._credit <= 0 and not (shape.tapes or shape.on_trial):
             return False
+        if shape.on_gpu:  # the host's clock says nothing yet, so the trial decides
+            return True
         self._layers = self._layers or sum(1 for _ in model.modules())
         is_quick = shape.seconds < self._layers * _SECONDS_FOR_A_LAYER
         if not (pays := is_quick or self.any_code or given.states > 0):
@@ -209,7 +236,8 @@ class Replay:
             _thread.is_inside = False
         seconds = time.perf_counter() - start
         shape.seconds = min(shape.seconds, seconds)
-        self._credit = min(self._credit + _EARNED * seconds, ALLOWANCE)
+        earned = _EARNED_ON_A_GPU if shape.on_gpu else _EARNED
+        self._credit = min(self._credit + earned * seconds, ALLOWANCE)
         return result
 
     def _derived(self, model: Module, key: Any, shape: _Shape) -> tuple[Tape, Snapshot] | None:
@@ -225,10 +253,10 @@ class Replay:
         shape.sources_seen = math.inf
         _memory, found = snapshot.memory(), MISS
         with contextlib.suppress(NotReplayableError):
-            program = Program(tape, given.tensors, snapshot.tensors)
+            program = Program(tape, given, snapshot.tensors)
             found = program.run(given.tensors, snapshot.tensors)
         result = self._eagerly(given, shape)
-        if found is not MISS and _is_same(found, given.as_recorded(result)):
+        if found is not MISS and is_same(found, given.as_recorded(result)):
             self._accept(shape, program)
         return result
 
@@ -236,25 +264,28 @@ class Replay:
         """Makes the call, and takes one step towards a program: a recording, or the trial."""
         try:
             snapshot = self._snapshot(model, key, shape)
-            recorder = Recorder(given.tensors, given.states, snapshot.tensors, bool(given.rehearse))
+            recorder = Recorder(given, snapshot.tensors)
         except NotReplayableError as error:
             self._fail(shape, str(error))
             snapshot = None
         if snapshot is None:
             return self._eagerly(given, shape)
+        if shape.on_gpu and shape.programs:  # the tape is known, and only a graph is missing
+            shape.on_trial = shape.programs[0]
         if shape.on_trial:
             return self._try(given, shape, snapshot)
         if given.rehearse is None:
             result = recorder.run(given.call)
             self._keep(model, given, shape, snapshot, lambda: recorder.tape(result))
             return result
-        rehearsal = functools.partial(_rehearsed, recorder, given.rehearse)
+        rehearsal = functools.partial(_rehearsed, recorder, given)
         self._keep(model, given, shape, snapshot, rehearsal)
         return self._try(given, shape, snapshot) if shape.on_trial else self._eagerly(given, shape)
 
     def _snapshot(self, model: Module, key: Any, shape: _Shape) -> Snapshot:
         try:
-            library()
+            if not shape.on_gpu:
+                library()
         except RefusalError as error:
             raise NotReplayableError(f"the runner is not available: {error.refusal}") from None
         snapshot, shapes = self._known
@@ -279,12 +310,13 @@ class Replay:
             if not (given.has_same_arguments() and snapshot.holds(model)):
                 raise NotReplayableError("it changes its arguments or its own attributes")
             if tape in shape.tapes:
-                shape.tapes, shape.on_trial = [], Program(tape, given.tensors, snapshot.tensors)
+                held, shape.tapes = snapshot.tensors, []
+                shape.on_trial = Graphs(tape, given) if shape.on_gpu else Program(tape, given, held)
             elif len(shape.tapes) == _MOST_VARIANTS:
                 raise NotReplayableError("its steps differ from call to call")
             else:
                 shape.tapes.append(tape)
-                if not (given.states or shape.source):
+                if not (given.states or shape.source or shape.on_gpu):
                     shape.source, self._sources = tape, self._sources + 1
                     self._make_room(0)
         except NotReplayableError as error:
@@ -293,19 +325,33 @@ class Replay:
     def _try(self, given: Pass, shape: _Shape, snapshot: Snapshot) -> Any:
         program, shape.on_trial, _memory = shape.on_trial, None, snapshot.memory()
         assert program is not None
-        found = program.run(given.tensors, snapshot.tensors)
-        result = self._eagerly(given, shape)
-        if found is MISS and shape.misses < _MOST_MISSES:  # this call took another branch
-            shape.on_trial, shape.misses = program, shape.misses + 1
-        elif found is MISS or not _is_same(found, given.as_recorded(result)):
-            self._fail(shape, "its recording gave another result")
-        else:
+        fault = None
+        try:
+            with put_back(given.once):
+                found = program.first_run(given, snapshot.tensors)
+                written = [state.clone() for state in given.once]
+        except (NotReplayableError, torch.OutOfMemoryError) as error:
+            fault = str(error)
+        start, result = time.perf_counter(), self._eagerly(given, shape)
+        if fault is None and found is MISS:
+            if shape.misses < _MOST_MISSES:  # this call took another branch
+                shape.on_trial, shape.misses = program, shape.misses + 1
+                return result
+            fault = ANOTHER_RESULT
+        if fault is None:
+            wanted = given.as_recorded(result), [*given.once]
+            fault = program.fault((given.trimmed(found), written), wanted, start)
+        if fault is None:
             self._accept(shape, program)
+        else:
+            self._fail(shape, fault)
         return result
 
-    def _accept(self, shape: _Shape, program: Program) -> None:
-        self._make_room(program.nbytes)
-        shape.programs += (program,)
+    def _accept(self, shape: _Shape, program: Program | Graphs) -> None:
+        self._holds_graphs |= shape.on_gpu
+        if program not in shape.programs:
+            self._make_room(program.nbytes)
+            shape.programs += (program,)
         shape.tapes, shape.on_trial, shape.has_failed, self.obstacle = [], None, False, None
 
     def _make_room(self, nbytes: int) -> None:
@@ -313,7 +359,7 @@ class Replay:
         for other in [*self._known[1].values()][::-1]:  # the oldest go
             nbytes += sum(each.nbytes for each in other.programs)
             if other.source:
-                nbytes, sources = nbytes + _STEP_BYTES * len(other.source.steps), sources + 1
+                nbytes, sources = nbytes + STEP_BYTES * len(other.source.steps), sources + 1
             if nbytes > MOST_BYTES:
                 other.programs = ()
             if nbytes > MOST_BYTES or sources > _MOST_SOURCES:
@@ -329,24 +375,25 @@ def plain_pass(model: Module, forward: Forward, args: Any, kwargs: Any) -> Pass:
     return Pass(functools.partial(forward, model, *args, **kwargs), (args, kwargs))
 
 
+def require_graphs(device: torch.device) -> None:
+    if not has_graphs(device):
+        raise NotReplayableError(f"it runs on {device.type}")
+    if not may_launch(device):
+        raise NotReplayableError("it runs under autocast, or within the caller's own capture")
+
+
 def _is_unwatched() -> bool:
     if recording.active or function_modes() or has_global_hooks() or watcher():
         return False
     return is_unobserved(()) and bool(empty_strided_cpu) and not torch.is_autocast_enabled("cpu")
 
 
-def _rehearsed(recorder: Recorder, rehearse: Callable[[], Any]) -> Tape:
+def _rehearsed(recorder: Recorder, given: Pass) -> Tape:
+    assert given.rehearse is not None
     try:
-        return recorder.tape(recorder.run(rehearse))
+        with put_back(given.once):
+            return recorder.tape(recorder.run(given.rehearse))
     except NotReplayableError:
         raise
     except Exception as error:  # the real call follows, and raises if the input is at fault
         raise NotReplayableError(f"its code cannot take a length as a tensor ({error})") from None
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    (ours, structure), (theirs, other) = tree_flatten(first), tree_flatten(second)
-    return structure == other and all(
-        same_values(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b or a == b
-        for a, b in zip(ours, theirs, strict=True)
-    )

@@ -20,10 +20,8 @@ _ALIGNMENT = 64
 
 def schedule(tape: Tape) -> list[list[Step]]:
     """Runs of steps that are all torch's or all native, in turn."""
-    steps = _needed(tape)
-    _require_written(tape, steps)
     lowered: list[Step] = []
-    for step in steps:
+    for step in needed_steps(tape):
         lowered += (isinstance(step, TorchStep) and natively(step)) or (step,)
     # Each goes in the first run of its kind that is not before a step that it must follow.
     written, used = defaultdict[int, int](int), defaultdict[int, int](int)
@@ -65,13 +63,15 @@ def arena_layout(
     return starts, total
 
 
-def _needed(tape: Tape) -> list[Step]:
+def needed_steps(tape: Tape) -> list[Step]:
+    """Raises `NotReplayableError`."""
     wanted = returned_by(tape) | {i for i, b in enumerate(tape.buffers) if b.kind != MADE}
     kept = []
     for step in reversed(tape.steps):
         if step.is_needed or not wanted.isdisjoint(step.writes):
             kept.append(step)
             wanted.update(step.reads, step.writes)
+    _require_written(tape, kept[::-1])
     return kept[::-1]
 
 

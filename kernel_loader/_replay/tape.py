@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 INPUT, HELD, MADE = "input", "held", "made"  # given to the call; the model's own; temporary
+STEP_BYTES = 1500  # roughly, of the memory that a tape takes
 
 
 class NotReplayableError(Exception):
@@ -67,6 +68,14 @@ class Tape(NamedTuple):
     steps: list[Step]
     outputs: list[Any]  # views and constants
     structure: Any  # into which they are put back
+
+
+def viewed(whole: Tensor, view: View) -> Tensor:
+    _, dtype, size, stride, offset = view
+    start = (whole.storage_offset() * whole.itemsize + offset) // dtype.itemsize
+    if whole.dtype is dtype:
+        return whole.as_strided(size, stride, start)
+    return whole.new_empty(0, dtype=dtype).set_(whole.untyped_storage(), start, size, stride)
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:

@@ -20,6 +20,7 @@ from kernel_loader.integrations.transformers.attention.families import takes_sdp
 from kernel_loader.integrations.transformers.attention.keywords import with_dropped
 from kernel_loader.integrations.transformers.attention.masks import Pattern, pattern_of
 from kernel_loader.integrations.transformers.attention.repeats import repeat_of
+from kernel_loader.integrations.transformers.attention.slots import Slots, require_causal
 from kernel_loader.integrations.transformers.attention.stepping import MEANING, stepped
 from kernel_loader.integrations.transformers.attention.weights import (
     attend_eagerly,
@@ -82,8 +83,14 @@ def attention(
     is_stepped = not is_compiling() and hasattr(key, MEANING)
     if is_stepped:
         cached, said = stepped(key, value, attention_mask, queries, _is_causal(module, is_causal))
-        k, v, (options["seq_len_info_q"], options["seq_len_info_kv"]), padding = cached
-        pattern = Pattern(length, said.causal, said.window, padding if said.is_padded else None)
+        if type(cached) is not Slots:
+            k, v, (options["seq_len_info_q"], options["seq_len_info_kv"]), padding, _ = cached
+            pattern = Pattern(length, said.causal, said.window, padding if said.is_padded else None)
+        elif plain and (found := cached.attend(q, said, options)) is not None:
+            return found, None
+        else:
+            k, v, places = cached
+            pattern = Pattern(length, False, None, places.mask(said, position_bias is not None))
     elif attention_mask is None:
         pattern = _implied(_is_causal(module, is_causal), queries, length, bounds, q.device)
     else:
@@ -98,6 +105,8 @@ def attention(
     elif queries > 1 and not is_stepped:
         warn_if_mixed(module, others.get("position_ids"), pattern)
     keys, causal, window, mask, documents = pattern
+    if not causal and not is_compiling():
+        require_causal()
     if keys != length:
         k, v = k[:, :keys], v[:, :keys]
     options.update(causal=causal, window=window)

@@ -16,7 +16,7 @@ from transformers.utils import is_tracing
 from kernel_loader._dispatch.mask_notes import attach_note, note_on
 from kernel_loader.extensions.core.modes import is_traced
 from kernel_loader.extensions.core.torch_private import base_of
-from kernel_loader.extensions.core.waiting import is_on_host, may_wait_for
+from kernel_loader.extensions.core.waiting import graph_recording, is_on_host, may_wait_for
 from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
 from kernel_loader.integrations.transformers.attention.families import (
     needs_causal_masks,
@@ -70,6 +70,8 @@ def make_mask(*unknown: Any, **given: Any) -> Tensor | None:
     if not is_compiling() and is_of_a_step(given):
         window, is_known = _window_of(given.get("mask_function"), given.get("local_size"))
         return step_mask(given, window, is_known and is_understood)
+    if not is_compiling() and graph_recording() and given.get("attention_mask") is not None:
+        given.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)  # they read it
     if not is_understood or _is_opaque(given.get("attention_mask"), given.get("device", "cpu")):
         with contextlib.nullcontext() if is_traced() else torch.inference_mode(False):
             mask = build(*unknown, **given)
@@ -108,6 +110,8 @@ def pattern_of(mask: Tensor, queries: int, keys: int) -> Pattern | None:
 def _is_opaque(padding: Tensor | None, device: Any) -> bool:
     if is_traced() or is_tracing(padding):
         return True
+    if graph_recording():
+        return False
     return not may_wait_for(torch.empty(0, device=device) if padding is None else padding)
 
 

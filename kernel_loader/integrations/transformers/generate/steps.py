@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -16,12 +16,14 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderC
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
-from kernel_loader._dispatch.ops import kernel
 from kernel_loader._replay.arguments import Pass, key_of
-from kernel_loader._replay.replay import Forward, plain_pass
+from kernel_loader._replay.buckets import padded
+from kernel_loader._replay.replay import Forward, plain_pass, require_graphs
 from kernel_loader._replay.tape import NotReplayableError
-from kernel_loader.extensions.ops.attention.seq_len_info import SeqLenInfo
+from kernel_loader.extensions.core.torch_private import tree_map_only
+from kernel_loader.extensions.core.waiting import is_on_host
 from kernel_loader.integrations.transformers.attention.keywords import is_collecting
+from kernel_loader.integrations.transformers.attention.slots import Places, Slots
 from kernel_loader.integrations.transformers.attention.stepping import MEANING, Tokens, standing_for
 from kernel_loader.integrations.transformers.generate.cache import GrowingLayer
 
@@ -45,9 +47,10 @@ def adapt(model: Module, forward: Forward, args: Any, kwargs: dict[str, Any]) ->
 class _Group(NamedTuple):
     """Layers that see the same tokens."""
 
-    capacity: int
+    capacity: int  # the tokens in a row of what the step is given
     added: int  # tokens, by this step
     is_padded: bool
+    window: int | None = None  # of sliding layers on a GPU, whose step is given the whole rooms
 
 
 class _Step(Pass):
@@ -57,8 +60,11 @@ class _Step(Pass):
         self._others = others = {key: value for key, value in given.items() if key != name}
         own, crossed = _layers_of(model, self._cache)
         side = "decoder_" * (crossed is not None and "encoder_outputs" in given)
-        batch, self._count = _new_tokens(others.get(f"{side}input_ids"))
-        self._own, self._batch = own, batch
+        batch, self._count = _new_tokens(ids := others.get(f"{side}input_ids"))
+        self._own, self._batch, self._device = own, batch, ids.device
+        self._on_host, self._rows = is_on_host(ids), batch
+        if not self._on_host:
+            require_graphs(ids.device)
         self._masks = (f"{side}attention_mask", "attention_mask")[: 1 + bool(side)]
         if crossed is not None and not side:
             raise NotReplayableError("its encoder's outputs are not given as encoder_outputs")
@@ -72,6 +78,8 @@ class _Step(Pass):
             self._add_layers(crossed, 0, others.pop(self._masks[1], None))
         self.states = len(self.tensors)
         self.tensors += self._numbers
+        if not self._on_host:
+            self._pad_rows(model)
         encoded = None if self._encoded is None else (self._encoded.shape[2], self._encoded.dtype)
         others_key = key_of(others, given_tensors := list[Tensor]())
         self.tensors += given_tensors
@@ -87,13 +95,28 @@ class _Step(Pass):
             group = self._groups[place]
             if group.added or group.is_padded:  # given none, some models make one from the length
                 width = 1 if group.added else group.capacity  # an encoder's tells its keys
-                given[name] = standing_for(None, (self._batch, width), torch.bool)
+                given[name] = standing_for(None, (self._rows, width), torch.bool, self._device)
         encoded = self._encoded
         if encoded is not None:
-            shape = self._batch, self._groups[-1].capacity, encoded.shape[2]
-            encoded = standing_for(None, shape, encoded.dtype)
+            shape = self._rows, self._groups[-1].capacity, encoded.shape[2]
+            encoded = standing_for(None, shape, encoded.dtype, self._device)
             given["encoder_outputs"] = BaseModelOutput(encoded)
         return _described(self._forward(**given), cache, encoded)
+
+    def trimmed(self, recorded: Any) -> Any:
+        if self._rows == self._batch:
+            return recorded
+        return tree_map_only(Tensor, self._real_rows, recorded)
+
+    def _real_rows(self, tensor: Tensor) -> Tensor:
+        return tensor[: self._batch] if tensor.shape[:1] == (self._rows,) else tensor
+
+    def _pad_rows(self, model: Any) -> None:
+        if self._rows != self._batch and mixes_rows(type(model.config)):
+            raise NotReplayableError("its experts have a capacity, which padding would use up")
+        for name, value in self._others.items():
+            if type(value) is Tensor and value.shape[-2:] == (self._batch, self._count):
+                self._others[name] = padded(value, self._rows, self._count)
 
     def as_recorded(self, result: Any) -> Any:
         return _described(result, self._cache, self._encoded)
@@ -116,51 +139,72 @@ class _Step(Pass):
         return output
 
     def _add_layers(self, layers: Sequence[Any], count: int, mask: Any) -> None:
-        if mask is not None and (type(mask) is not Tensor or mask.dim() != 2 or not mask.is_cpu):
+        if mask is not None and (type(mask) is not Tensor or mask.dim() != 2):
             raise NotReplayableError("its attention mask is not a padding mask")
         if not any(map(_assigned, layers)) and len(states := {*map(_state_of, layers)}) == 1:
             ((start, end, written, capacity, kind),) = states
             if kind is GrowingLayer and start == 0 and written <= end <= capacity - count:
                 self._places += [len(self._groups)] * len(layers)
-                self._add_group(capacity, end, end, count, mask)
+                self._add_group(layers[0], count, mask)
                 self.tensors += chain.from_iterable(map(_rooms_of, layers))
                 return
-        groups: dict[tuple[int, int, int], int] = {}
+        groups: dict[tuple[Any, ...], int] = {}
         for layer in layers:
             if not layer.make_room(count):
-                raise NotReplayableError("it is the first step")
+                raise NotReplayableError("it is the first step, or memory is short")
             first, capacity = layer.first_visible(), layer._capacity
-            seen = capacity, layer._end - first, layer.get_seq_length()
+            seen: tuple[Any, ...] = capacity, layer._end - first, layer.get_seq_length()
+            if not self._on_host:
+                seen = *seen, first, getattr(layer, "sliding_window", None)
             if groups.setdefault(seen, len(self._groups)) == len(self._groups):
-                self._add_group(*seen, count, mask)
+                self._add_group(layer, count, mask)
             self._places.append(groups[seen])
-            is_whole = layer._rooms[0].shape[1] == capacity
+            is_whole = layer._rooms[0].shape[1] == capacity or not self._on_host
             self.tensors += [r if is_whole else r.narrow(1, first, capacity) for r in layer._rooms]
 
-    def _add_group(self, capacity: int, visible: int, length: int, count: int, mask: Any) -> None:
-        """Its numbers: the length, the slots to write, and the totals of queries and of keys."""
-        rows = range(self._batch + 1)
-        slots = [row * capacity + visible + i for row in rows[:-1] for i in range(count)]
-        totals = [row * each for each in (self._count, visible + count) for row in rows]
-        self._numbers += [torch.tensor([length, *slots]), torch.tensor(totals, dtype=torch.int32)]
+    def _add_group(self, layer: Any, count: int, mask: Any) -> None:
+        room, end = layer._rooms[0], layer._end
+        first, length = layer.first_visible(), layer.get_seq_length()
+        if layer._batch != self._batch or room.device != self._device:
+            raise NotReplayableError("its cache has other rows than its tokens, or another device")
+        if mask is not None and mask.shape != (self._batch, length + count):
+            raise NotReplayableError("its attention mask does not cover its cache")
+        self._rows, window = room.shape[0], None
+        if self._on_host:
+            first, end, capacity = 0, end - first, layer._capacity
+            self._numbers += Tokens.numbers(self._batch, capacity, end, length, self._count, count)
+        else:  # a graph is tied to the rooms' addresses, so it is told where its tokens lie
+            capacity, window = room.shape[1], getattr(layer, "sliding_window", None)
+            if window is None and first:
+                raise NotReplayableError("tokens were cut from the front of its cache")
+            # A copy from the host would wait, but a kernel takes a number along.
+            for number in (end, first, length) if window else (end,):
+                self._numbers.append(torch.full((), number, device=self._device))
         if mask is not None:
-            if mask.shape != (self._batch, length + count):
-                raise NotReplayableError("its attention mask does not cover its cache")
-            padding = torch.zeros(self._batch, capacity, dtype=torch.bool)
-            padding[:, : visible + count] = mask[:, length - visible :]
+            padding = torch.zeros(self._rows, capacity, dtype=torch.bool, device=self._device)
+            padding[: self._batch, first : end + count] = mask[:, length - end + first :]
             self._numbers.append(padding)
-        self._groups.append(_Group(capacity, count, mask is not None))
+        self._groups.append(_Group(capacity, count, mask is not None, window))
+
+    def _seen_by(self, group: _Group, numbers: Iterator[Tensor]) -> tuple[Tensor, Any]:
+        """Its length, and what makes a layer's meaning of that layer's two rooms."""
+        if self._on_host:
+            positions, totals = next(numbers), next(numbers)
+            padding = next(numbers) if group.is_padded else None
+            sizes = self._count, group.capacity
+            return positions[0], functools.partial(Tokens.of, positions, totals, sizes, padding)
+        end = next(numbers)
+        first, length = (next(numbers), next(numbers)) if group.window else (None, end)
+        padding = next(numbers) if group.is_padded else None
+        places = Places(self._rows, group.capacity, group.added, first, end, padding, group.window)
+        return length, functools.partial(Slots, places=places)
 
     def _stand_in_cache(self) -> Any:
-        numbers, shared = iter(self._numbers), list[Any]()
-        for group in self._groups:
-            positions, totals = next(numbers), next(numbers).chunk(2)
-            padding = next(numbers)[:, None, None] if group.is_padded else None
-            lengths = map(SeqLenInfo._unread, totals, (self._count, group.capacity))
-            shared.append((positions, (*lengths,), padding))
+        numbers, memory = iter(self._numbers), dict[Any, Tensor]()
+        shared = [self._seen_by(group, numbers) for group in self._groups]
         pairs = zip(self.tensors[: self.states : 2], self.tensors[1 : self.states : 2], strict=True)
         layers = [
-            _StepLayer(Tokens(*pair, *shared[place][1:]), shared[place][0])
+            _StepLayer(shared[place][0], shared[place][1](*pair), memory)
             for pair, place in zip(pairs, self._places, strict=True)
         ]
         for layer, real in zip(layers, self._own, strict=False):
@@ -178,19 +222,22 @@ class _Step(Pass):
 class _StepLayer(DynamicLayer):  # type: ignore[misc]
     """It tells its length as a tensor, and its capacity as its size, as a static layer does."""
 
-    def __init__(self, tokens: Tokens, positions: Tensor) -> None:
-        self.is_initialized, self._tokens, self._positions = True, tokens, positions
-        self.keys, self.values = (
-            standing_for(tokens, (*room.transpose(1, 2).shape,), room.dtype) for room in tokens[:2]
-        )
+    def __init__(self, length: Tensor, tokens: Tokens | Slots, memory: dict[Any, Tensor]) -> None:
+        """The stand-ins of all layers share `memory`, which on a GPU is not free."""
+        self.is_initialized, self._tokens, self._length = True, tokens, length
+        for name, room in (("keys", tokens.keys), ("values", tokens.values)):
+            form = (*room.transpose(1, 2).shape,), room.dtype, room.device
+            if form not in memory:
+                memory[form] = standing_for(None, *form)
+            setattr(self, name, stand_in := memory[form].view(form[0]))
+            setattr(stand_in, MEANING, tokens)
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
-        new = (states.transpose(1, 2).flatten(0, 1) for states in (key_states, value_states))
-        kernel("kv_cache_write")(*new, *self._tokens[:2], self._positions[1:])
+        self._tokens.write(*(s.transpose(1, 2).flatten(0, 1) for s in (key_states, value_states)))
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
-        length = self._positions[0]
+        length = self._length.view(())
         setattr(length, MEANING, None)
         return length
 
@@ -230,6 +277,11 @@ def _layers_of(model: Any, cache: Any) -> tuple[list[Any], list[Any] | None]:
     if not model._can_compile_fullgraph:
         raise NotReplayableError("transformers does not run it on a cache of a fixed size")
     return parts[0].layers, parts[1].layers if len(parts) > 1 else None
+
+
+@functools.lru_cache(maxsize=64)
+def mixes_rows(config_class: type) -> bool:
+    return "expert_capacity" in inspect.signature(config_class).parameters
 
 
 def _new_tokens(ids: Any) -> tuple[int, int]:

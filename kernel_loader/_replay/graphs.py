@@ -1,0 +1,100 @@
+"""A tape on a GPU: one graph for each stream, and for each place at which its state has lain."""
+
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_loader._dispatch.guard import Guard
+from kernel_loader._replay.arguments import Pass
+from kernel_loader._replay.capture import Graph, api_of, require_room
+from kernel_loader._replay.device_steps import DeviceSteps
+from kernel_loader._replay.tape import STEP_BYTES, NotReplayableError, Tape
+from kernel_loader._replay.trial import ANOTHER_RESULT, is_close, put_back
+from kernel_loader.extensions.core.generated import MISS
+
+_MOST_GRAPHS = 4
+# Of the eager call's time. Other calls share the graph, and may have less to compute.
+_SLOWEST = 0.9
+
+
+class Graphs:
+    """As a `Program`. Its graphs hold addresses, but neither the model's tensors nor a state."""
+
+    def __init__(self, tape: Tape, given: Pass) -> None:
+        self._steps, self._device = DeviceSteps(tape, given.device), given.device
+        self._states, self._check = given.states, Guard(given.tensors).check
+        self._needs = self._steps.peak_bytes + sum(t.nbytes for t in given.tensors[given.states :])
+        require_room(given.device, self._needs)
+        self._current_stream = api_of(given.device).current_stream
+        self._graphs: dict[Any, Graph] = {}
+        self._on_trial: tuple[Any, Graph, float] | None = None
+        self.nbytes = STEP_BYTES * len(tape.steps)
+
+    def run(self, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Any:
+        """MISS, with nothing written, unless a graph has passed its trial for this call."""
+        graph = self._graphs.get(self._place_of(inputs))
+        if graph is None or not (self._check and self._check(*inputs)):
+            return MISS
+        made = graph.run(inputs[self._states :])
+        return MISS if made is None else self._steps.result(inputs, made)
+
+    def first_run(self, given: Pass, held: Sequence[Tensor]) -> Any:
+        """Captures a graph, which serves no other call yet. Raises `NotReplayableError`."""
+        states, inputs = given.tensors[: self._states], given.tensors[self._states :]
+        if not (self._check and self._check(*given.tensors)):
+            raise NotReplayableError("its state is not laid out as it was")
+        try:
+            own = [t.new_empty_strided(t.shape, t.stride()).copy_(t) for t in inputs]
+            body = functools.partial(self._steps.run, held, states)
+            with put_back(given.once):
+                body(own)
+            graph = Graph(body, own, self._device, self._needs)
+            made = graph.run(inputs)
+            self._wait()
+            start = time.perf_counter()
+            if not self._states:  # the first launch is slower
+                graph.run(inputs)
+                self._wait()
+        except NotReplayableError:
+            raise
+        except Exception as error:  # the real call follows, and raises if the input is at fault
+            raise NotReplayableError(f"its recording does not run ({error})") from None
+        self._on_trial = self._place_of(given.tensors), graph, time.perf_counter() - start
+        return MISS if made is None else self._steps.result(given.tensors, made)
+
+    def fault(self, found: Any, wanted: Any, start: float) -> str | None:
+        """Ends the trial. The eager call, which began at `start`, gave `wanted`."""
+        assert self._on_trial is not None
+        (place, graph, seconds), self._on_trial = self._on_trial, None
+        self._wait()
+        if not self._states and seconds > _SLOWEST * (time.perf_counter() - start):
+            return "its time is all in the kernels"
+        if not is_close(found, wanted, self._steps.dtypes):
+            return ANOTHER_RESULT
+        self._graphs = dict([*self._graphs.items(), (place, graph)][-_MOST_GRAPHS:])
+        return None
+
+    def release(self) -> None:
+        """Gives up the device's memory. Capturing again costs much less than recording."""
+        self._graphs = {}
+
+    def _place_of(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+        return self._current_stream(self._device), *map(Tensor.data_ptr, inputs[: self._states])
+
+    def _wait(self) -> None:
+        self._current_stream(self._device).synchronize()
+
+
+def may_launch(device: torch.device) -> bool:
+    """Not within a capture of the caller's, which needs the steps themselves."""
+    api = api_of(device)
+    if torch.is_autocast_enabled(device.type) or api.is_current_stream_capturing():
+        return False
+    if api.current_device() == device.index:
+        return True
+    with api.device(device):
+        return not api.is_current_stream_capturing()
