@@ -24,6 +24,7 @@ _FAMILIES = (
     "norms",
     "optimizers",
     "quantized",
+    "recurrent",
     "rotary",
     "sampling",
     "softmax",

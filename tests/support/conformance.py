@@ -26,6 +26,8 @@ def assert_case_conforms(name, case, dtype, device="cpu", backward=False):
     ours = name.endswith(("_cpu", "_reference"))
     if case.extreme and not (ours or name.endswith("_triton")):
         pytest.skip("adapters are held to the rule on finite, unit-variance inputs")
+    if backward and name.endswith("_cpu") and REGISTRY.find(name)._declaration._contract().writes:
+        pytest.skip("a launch that writes in place leaves gradients to the reference")
     try:
         assert_conforms(name, case.arguments(dtype, device), dtype, case.grad if backward else ())
     except NoKernelError as error:

@@ -24,10 +24,18 @@ ADAM = dict(step=2, lr=0.1, betas=(0.9, 0.99), eps=1e-3, weight_decay=0.1)
 CALLS = {
     "adam_step": (lambda r, n: (r(n), r(n), r(n), r(n).abs()), ADAM),
     "add_rms_norm": (lambda r, n: (r(n, 4), r(n, 4), r(4)), {}),
+    "causal_conv1d": (
+        lambda r, n: (r(n, 2, 3), r(3, 4), r(3)),
+        {"activation": "silu"},
+    ),
     "cross_entropy": (lambda r, n: (r(n, n + 1), torch.arange(n)), {}),
     "flash_attention": (
         lambda r, n: (r(1, n, 2, n), r(1, 2 * n, 1, n), r(1, 2 * n, 1, n)),
         {"causal": True},
+    ),
+    "gated_delta_rule": (
+        lambda r, n: (*r(3, n, 2, 1, 4), r(n, 2, 1), r(n, 2, 1), r(n, 1, 4, 4)),
+        {"qk_l2norm": True},
     ),
     "gelu_and_mul": (lambda r, n: (r(n, 3), r(n, 3)), {}),
     "grad_norm": (lambda r, n: ([r(n), r(2, n)],), {}),
@@ -60,13 +68,23 @@ CALLS = {
         {"repetition_penalty": 1.5, "top_k": 4, "top_p": 0.8, "min_p": 0.1},
     ),
     "scaled_masked_softmax": (lambda r, n: (r(1, 2, n, n),), {"scale": 0.5, "causal": True}),
+    "selective_scan": (
+        lambda r, n: (r(n, 2, 2, 3), r(n, 2, 2), r(2), *r(2, n, 2, 1, 4), r(2), r(n, 2, 3, 4)),
+        {"dt_softplus": True, "A_is_log": True},
+    ),
     "sgd_step": (lambda r, n: (r(n), r(n)), {"lr": 0.1, "weight_decay": 0.5}),
     "silu_and_mul": (lambda r, n: (r(n, 3), r(n, 3)), {}),
 }
 OPS = sorted(
     {*builtin_ops()} - {"quantized_linear", "quantized_embedding", "fused_linear"}
 )  # which tests/extensions/ops/products puts through them
-DIFFERENTIABLE = [op for op in OPS if builtin_ops()[op]._differentiable and "cache" not in op]
+
+
+def writes(op):
+    return builtin_ops()[op]._contract().writes
+
+
+DIFFERENTIABLE = [op for op in OPS if builtin_ops()[op]._differentiable and not writes(op)]
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
