@@ -31,6 +31,7 @@ _OURS[nn.RMSNorm.forward] = "rms_norm"
 _TORCH_MAY_SERVE = {*_OURS.values(), "fused_linear", "add_rms_norm", "rotary_embedding"}
 _TORCH_MAY_SERVE |= {"silu_and_mul", "gelu_and_mul"}
 _WITH_REFERENCES = (torch.nn.Linear, torch.nn.LayerNorm, torch.nn.RMSNorm)
+_BY_ITS_HOLDER = "the fused call of the layer that holds it"
 _NO_KERNEL = "left alone: we have no kernel for what it computes"
 
 
@@ -100,6 +101,9 @@ def _own_status(layer: Module, decided: dict[int, str]) -> str | None:
     if replacement and replacement.why_not and (reason := replacement.why_not(layer)):
         decided.update({id(part): f"left alone: {reason}" for part in layer.modules()})
         return decided[id(layer)]
+    if "causal_conv1d" in ops:
+        convolutions = (part for part in layer.children() if isinstance(part, torch.nn.Conv1d))
+        decided.update(dict.fromkeys(map(id, convolutions), _BY_ITS_HOLDER))
     if "fused_linear" in ops or "_and_mul" in ops:
         _note_activations(_fused_parts(layer, program) if program else layer.children(), decided)
     return _by_weights(layer, ops)
@@ -163,7 +167,7 @@ def _note_activations(parts: Iterable[Module], decided: dict[int, str]) -> None:
     """One may have no op of its own, and yet be computed by one."""
     for part in parts:
         if activation_of(part) is not None:
-            decided.setdefault(id(part), "the fused call of the layer that holds it")
+            decided.setdefault(id(part), _BY_ITS_HOLDER)
 
 
 def _fused_parts(layer: Module, program: Program) -> list[Module]:

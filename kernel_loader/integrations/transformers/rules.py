@@ -19,6 +19,7 @@ from kernel_loader.integrations.transformers.layers.rotary import tables_forward
 from kernel_loader.integrations.transformers.model_class import unwrap_class_if_idle, wrap_class
 from kernel_loader.integrations.transformers.padding import switch as padding
 from kernel_loader.integrations.transformers.probing import steps_aside
+from kernel_loader.integrations.transformers.recurrent import recurrent_replacement
 
 _NO_LOSS = "the next-token loss stays transformers' own"
 
@@ -61,12 +62,10 @@ class _Rules(Rules):
     def replacement(self, stock: type[Module]) -> Replacement | None:
         if repeats_angles(stock):
             return Replacement(tables_forward(stock), "its own code, for rotary_embedding", True)
-        attention = attention_forward(stock)
-        return (
-            Replacement(*attention, True)
-            if attention
-            else conv1d_replacement(stock) or router_replacement(stock) or llama4_replacement(stock)
-        )
+        if attention := attention_forward(stock):
+            return Replacement(*attention, True)
+        others = (conv1d_replacement, router_replacement, llama4_replacement, recurrent_replacement)
+        return next(filter(None, (find(stock) for find in others)), None)
 
     def unwrapped(self, stock: type[Module]) -> tuple[Forward, frozenset[str]] | None:
         function, renamed = bare_forward(stock)
