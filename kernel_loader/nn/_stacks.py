@@ -23,9 +23,10 @@ class Stack(Module):
         `kind` is the subclass of `StackHolder` that the holder will become.
         """
         super().__init__()
-        self.weight: Any = holder._parameters[parameter]
+        weight: Any = holder._parameters[parameter]
+        self.weight: Any = weight
         self.parameter, self.is_transposed = parameter, is_transposed
-        self.experts, outputs, self.in_features = self._turned(self.weight).shape
+        self.experts, outputs, self.in_features = self._turned(weight).shape
         self.out_features = self.experts * outputs
         self._kind, self._holder = kind, weakref.ref(holder)  # so a dropped model is freed at once
         self.train(holder.training)
@@ -38,7 +39,8 @@ class Stack(Module):
         """Of the parameter, in the holder."""
         holder = self.holder
         if not isinstance(holder, StackHolder):
-            holder.__class__ = _holder_class(self._kind, type(holder))
+            stock: Any = type(holder)
+            holder.__class__ = _holder_class(self._kind, stock)
         holder._parameters.pop(self.parameter, None)
         holder._modules[child_name(self.parameter)] = self
 
@@ -51,7 +53,7 @@ class Stack(Module):
 
 
 @stored
-class QuantizedStack(BlockLayer, Stack):  # type: ignore[misc]
+class QuantizedStack(BlockLayer, Stack):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features // self.experts}"
         return f"experts={self.experts}, {sizes}, format={self.format}"

@@ -45,7 +45,7 @@ def choose(
     """The model does not change."""
     modules = dict(model.named_modules(remove_duplicate=False))
     projections = {layer: found for layer in model.modules() if (found := _projections(layer))}
-    stacks = {m: found for m in model.modules() for r in rules if (found := r.stacks_of(m))}
+    stacks = {m: own for m in model.modules() for r in rules if (own := r.stacks_of(m))}
     added: dict[Module, Any] = {**projections, **stacks}
     for name, layer in [*modules.items()]:
         modules |= {f"{name}.{n}".lstrip("."): new for n, new in added.get(layer, {}).items()}

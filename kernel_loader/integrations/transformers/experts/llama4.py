@@ -30,7 +30,7 @@ class QuantizedLlama4Experts(StackHolder):
     def forward(self, hidden_states: Tensor) -> Tensor:
         """Every expert has as many rows."""
         experts = next(iter(self._stacks().values())).experts
-        rows = hidden_states.view(-1, self.hidden_size)  # type: ignore[arg-type]
+        rows = hidden_states.view(-1, self.hidden_size)
         each = rows.view(experts, -1, rows.shape[1]).shape[1]
         return _multiplied(self, rows, torch.arange(experts + 1, device=rows.device) * each)
 
