@@ -61,9 +61,16 @@ class QuantizedStack(BlockLayer, Stack):
     def _sizes(self) -> tuple[int, int]:
         return self.out_features, self.in_features
 
+    def operand(self) -> Any:
+        """Its blocks, or the floats that `functional_call` gives, as the holder would have them."""
+        given = self._substitute()
+        return self._blocks() if given is None else self._stacked(given)
+
+    def _stacked(self, matrix: Tensor) -> Tensor:
+        return self._turned(matrix.unflatten(0, (self.experts, -1)))
+
     def _values(self) -> Tensor:
-        values = self._blocks().dequantize().to(self._dtype)
-        return self._turned(values.unflatten(0, (self.experts, -1)))
+        return self._stacked(self._blocks().dequantize().to(self._dtype))
 
     def _was_float_like(self, matrix: object) -> bool:
         return False
@@ -145,7 +152,7 @@ class StackHolder(Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         for stack in self._stacks().values():
-            vars(stack)["_holder"] = weakref.ref(self)
+            vars(stack).setdefault("_holder", weakref.ref(self))  # a shallow copy shares them
 
 
 def child_name(parameter: str) -> str:

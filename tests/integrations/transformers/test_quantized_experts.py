@@ -93,6 +93,8 @@ def test_calls_of_other_kinds():
     want = layer(x, ids, weights)
     assert torch.equal(layer(x, top_k_weights=weights, top_k_index=ids), want)
     assert torch.equal(experts_of(unpatch(model))(x, ids, weights), want)
+    zeros = {"down_blocks.weight": torch.zeros(4 * 32, 32)}
+    assert not torch.func.functional_call(layer, zeros, (x, ids, weights)).any()
     weights[1, 1] = 0
     assert torch.equal(layer(x, ids.where(weights > 0, 4), weights), layer(x, ids, weights))
     with pytest.raises(IndexError, match="expert_ids holds 5"):

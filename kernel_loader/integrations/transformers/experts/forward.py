@@ -40,7 +40,7 @@ def projections(layer: Any) -> tuple[Projection, Projection]:
 def _projection(layer: Any, name: str) -> Projection:
     bias = getattr(layer, f"{name}_bias") if layer.has_bias else None
     if isinstance(stack := layer._modules.get(child_name(name)), QuantizedStack):
-        return Projection(stack._blocks(), bias, stack.experts)
+        return Projection(stack.operand(), bias, stack.experts)
     weight = getattr(layer, name)
     return Projection(weight, bias, weight.shape[0] if weight.dim() else 0)
 

@@ -63,11 +63,7 @@ def llama4_replacement(stock: Any) -> Replacement | None:
 
 
 def _multiplied(experts: Any, rows: Tensor, offsets: Tensor) -> Tensor:
-    stacks = (experts._modules.get(child_name(name)) for name in _STACKS)
-    up, down = (
-        stack._blocks() if isinstance(stack, QuantizedStack) else getattr(experts, name).mT
-        for name, stack in zip(_STACKS, stacks, strict=True)
-    )
+    up, down = (_operand(experts, name) for name in _STACKS)
     product = kernel("grouped_linear")
     if activation := _activation(experts):
         inner = product(rows, up, offsets, None, activation, True)
@@ -76,6 +72,12 @@ def _multiplied(experts: Any, rows: Tensor, offsets: Tensor) -> Tensor:
         inner = other * experts.act_fn(gate)
     out: Tensor = product(inner, down, offsets)
     return out
+
+
+def _operand(experts: Any, name: str) -> Any:
+    stack = experts._modules.get(child_name(name))
+    weight = stack.operand() if isinstance(stack, QuantizedStack) else getattr(experts, name)
+    return weight.mT if isinstance(weight, Tensor) else weight
 
 
 def _activation(experts: Any) -> str | None:
