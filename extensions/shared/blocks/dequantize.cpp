@@ -16,14 +16,11 @@ struct Lookup {
 
 template <class Format>
 void unpack_group(Blocks blocks, int group, float* to, int64_t stride) {
-  const Vec least = Format::kHasLeast ? Format::least(blocks, group) : Vec{};
   for (int quad = 0; quad < kQuads; ++quad) {
-    const Vec scale = Format::scale(blocks, group, quad * Format::kScales / kQuads);
-    const UVec codes = Format::codes(blocks, group, quad);
-    for (int byte = 0; byte < 4; ++byte, to += stride) {
-      const IVec code = IVec(codes << (24 - 8 * byte)) >> 24;
-      store(to, scale * to_float(code - Format::kOffset) + least);
-    }
+    Vec columns[4];  // all are read before any is stored, so that they share their loads
+    KL_UNROLL
+    for (int i = 0; i < 4; ++i) columns[i] = weights_at<Format>(blocks, group, 4 * quad + i);
+    for (int i = 0; i < 4; ++i, to += stride) store(to, columns[i]);
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace kl::KL_ISA {
 
-constexpr int kPanelRows = 32;
+constexpr int kPanelRows = 32, kPanelVecs = kPanelRows / kLanes;
 constexpr int kGroup = 32, kQuads = kGroup / 4;
 
 // One block of kLanes rows, whose fields are named by their offsets in a GGUF block.
@@ -120,6 +120,16 @@ struct Mxfp4 : PlainFormat {
     return Vec((load_bytes(blocks.panel + blocks.first_row) & 255) << 23) * 0.5f;
   }
 };
+
+// The values of one of a group's 32 columns.
+template <class Format>
+KL_INLINE Vec weights_at(Blocks blocks, int group, int column) {
+  const int quad = column / 4;
+  const IVec code = IVec(Format::codes(blocks, group, quad) << (24 - column % 4 * 8)) >> 24;
+  const Vec scale = Format::scale(blocks, group, quad * Format::kScales / kQuads);
+  const Vec scaled = scale * to_float(code - Format::kOffset);
+  return Format::kHasLeast ? scaled + Format::least(blocks, group) : scaled;
+}
 
 // Calls `body(Format{})`. The numbers are the positions in `Name` of formats.py.
 template <class Body>

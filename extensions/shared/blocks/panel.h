@@ -8,8 +8,6 @@
 
 namespace kl::KL_ISA {
 
-constexpr int kPanelVecs = kPanelRows / kLanes;
-
 template <class Format, int kVecs>
 class Group {
   using Dots = ByteDots<Format::kBits>;

@@ -20,6 +20,7 @@ struct Operands {
 // All that depends on the format.
 struct Method {
   void (*multiply)(const Pass&);
+  decltype(&KL_ISA::add_outliers<Q8_0>) add_outliers;
   int64_t rows_at_once;
   Offsets offsets;
 };
@@ -32,6 +33,7 @@ class Job {
       : a_(a),
         method_(method),
         groups_(a.x.size[1] / kGroup),
+        entries_(outlier_entries(a.x.size[1])),
         height_(even_length(a.x.size[0], kBandRows, method.rows_at_once)) {}
 
   // Bands are rounded a few at a time, which bounds the memory and keeps it in the cache.
@@ -39,31 +41,41 @@ class Job {
     const Range all{0, a_.x.size[0]};
     const int64_t bands =
         lesser(ceil_div(all.end, height_), greater<int64_t>(2, a_.runtime.threads));
-    const Buffer rounded(bands * height_ * groups_ * sizeof(Rounded));
-    if (!rounded) return kOutOfMemory;
+    const Buffer memory(bands * height_ * (groups_ * sizeof(Rounded) + entries_ * sizeof(Outlier)));
+    if (!memory) return kOutOfMemory;
+    Rounded* const groups = memory.get<Rounded>();
+    const Bands rounded{groups, reinterpret_cast<Outlier*>(groups + bands * height_ * groups_)};
     for (int64_t row = 0; row < all.end; row += bands * height_) {
       const Range rows = all.from(row, bands * height_);
-      if (Error error = round(rows, rounded.get<Rounded>())) return error;
-      if (Error error = multiply(rows, rounded.get<Rounded>())) return error;
+      if (Error error = round(rows, rounded)) return error;
+      if (Error error = multiply(rows, rounded)) return error;
     }
     return nullptr;
   }
 
  private:
+  struct Bands {
+    Rounded* groups;    // by band, then group, then row
+    Outlier* outliers;  // by row
+  };
+
+  Bands from_band(Bands all, int64_t number) const {
+    return {all.groups + number * height_ * groups_, all.outliers + number * height_ * entries_};
+  }
   Range band(Range rows, int64_t number) const {
     return rows.from(rows.begin + number * height_, height_);
   }
   int64_t padded(Range band) const { return round_up(band.size(), method_.rows_at_once); }
 
-  Error round(Range rows, Rounded* rounded) const {
+  Error round(Range rows, Bands rounded) const {
     return parallel_rows(a_.runtime, padded(rows), a_.x.size[1], [&](int64_t i) {
-      Rounded* to = rounded + i / height_ * height_ * groups_ + i % height_;
+      Rounded* to = from_band(rounded, i / height_).groups + i % height_;
       round_row(a_.x, lesser(rows.begin + i, rows.end - 1), method_.offsets, to,
-                padded(band(rows, i / height_)));
+                padded(band(rows, i / height_)), rounded.outliers + i * entries_);
     });
   }
 
-  Error multiply(Range rows, const Rounded* rounded) const {
+  Error multiply(Range rows, Bands rounded) const {
     // The panels of all weights are counted on. A gate's task also takes those that multiply it.
     Range panels{}, own[3];
     double work = 0;
@@ -86,29 +98,35 @@ class Job {
             const Range some = panels.from(task % parts * width, width) & own[i];
             if (some.empty()) continue;
             multiply_band(a_.projections[i], band(rows, task / parts),
-                          rounded + task / parts * height_ * groups_,
+                          from_band(rounded, task / parts),
                           {some.begin - own[i].begin, some.end - own[i].begin},
                           reinterpret_cast<float*>(scratch));
           }
         });
   }
 
-  void multiply_band(const Projection& projection, Range rows, const Rounded* x, Range panels,
+  void multiply_band(const Projection& projection, Range rows, Bands x, Range panels,
                      float* sums) const {
     const Tensor& packed = projection.weight;
     const Output& output = projection.output;
     const int64_t length = ceil_div(panels.size(), kStreams), floats = padded(rows) * kPanelRows;
     const Range columns{0, output.out.size[1]};
+    bool has_outliers = false;
+    for (int64_t i = 0; i < rows.size(); ++i) has_outliers |= x.outliers[i * entries_].column > 0;
     for (int64_t first = panels.begin; first < panels.begin + length; ++first) {
       const int64_t count = first + length < panels.end ? 2 : 1;
       memset(sums, 0, count * floats * sizeof(float));
       method_.multiply({{packed.at(first), packed.at(first + (count - 1) * length)},
                         count,
                         packed.size[1],
-                        x,
+                        x.groups,
                         padded(rows),
                         reinterpret_cast<Vec*>(sums)});
       for (int64_t i = 0; i < count; ++i) {
+        if (has_outliers) {
+          method_.add_outliers(packed.at(first + i * length), x.outliers, rows.size(), entries_,
+                               reinterpret_cast<Vec*>(sums + i * floats));
+        }
         output.store(rows, columns.from((first + i * length) * kPanelRows, kPanelRows),
                       {sums + i * floats, kPanelRows});
       }
@@ -117,7 +135,7 @@ class Job {
 
   const Operands& a_;
   const Method method_;
-  const int64_t groups_, height_;
+  const int64_t groups_, entries_, height_;
 };
 
 Error multiply_alike(const Operands& a) {
@@ -126,9 +144,9 @@ Error multiply_alike(const Operands& a) {
   const Error error = with_format(a.projections->format, [&](auto format) -> Error {
     using Format = decltype(format);
     const Offsets offsets{Format::kOffset + ByteDots<Format::kBits>::kBias, Format::kScales};
-    method = {multiply_panels<Format, 1>, 1, offsets};
+    method = {multiply_panels<Format, 1>, add_outliers<Format>, 1, offsets};
     if (rows >= 32 || rows % kRowsAtOnce == 0)
-      method = {multiply_panels<Format, kRowsAtOnce>, kRowsAtOnce, offsets};
+      method = {multiply_panels<Format, kRowsAtOnce>, add_outliers<Format>, kRowsAtOnce, offsets};
     for (const Projection* each = a.projections; each != a.projections + a.count; ++each) {
       const int64_t columns = each->output.out.size[1];
       if (Error error = each->output.check(a.x.dtype, rows, columns)) return error;

@@ -86,8 +86,48 @@ def test_drawn_shapes(isa, seed, monkeypatch):
     assert_conforms(NAME, case.arguments(dtype), dtype, GRAD if seed % 3 else ("x",))
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_outlier_in_any_column_is_not_rounded(isa, format, draw):
+    """The rest of x is whole numbers, with 127 the largest in each group."""
+    x, weight = draw.integers(-127, 128, 512, 512).float(), random_weight(draw, format, 70, 512)
+    x[:, 5::16] = 127
+    x.diagonal().copy_(draw(512).sign() * 7777.7)
+    x[::3, 300] = -5555.5
+    want = exact(x, weight)
+    assert (product(x, weight) - want).abs().max() < 2e-6 * want.abs().max()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("inputs", "outliers"),
+    [
+        (32, {5: 100}),
+        (256, {5: 30}),
+        (256, {5: 1e30}),
+        (256, {5: 1e7, 6: -1e4, 200: 100}),
+        (256, dict.fromkeys(range(5, 256, 32), 1000)),
+    ],
+    ids=["one group", "small", "huge", "hidden by others", "in every group"],
+)
+def test_outliers_leave_their_neighbours_their_bits(inputs, outliers, dtype, draw):
+    x, matrix = draw(inputs, 8).t().to(dtype), draw(64, inputs)
+    for column, size in outliers.items():
+        x[:, column], matrix[:, column] = size, 0
+    weight = QuantizedWeight.quantize(matrix)
+    assert (product(x, weight) - exact(x, weight)).norm() < 0.01 * exact(x, weight).norm()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_with_long_tails(seed, draw):
+    """More values stand out than a row's list holds."""
+    x, weight = (draw(100, 128) * 4**seed).clamp(max=60).exp(), random_weight(draw, "q5_0", 40, 128)
+    x[::2] *= draw.bools(50, 128)
+    want = exact(x, weight)
+    assert ((product(x, weight) - want).norm(dim=1) < 0.02 * want.norm(dim=1)).all()
+
+
 def test_a_row_does_not_depend_on_its_batch_or_the_threads(draw):
-    x, weight = draw(301, 64), random_weight(draw, "q4_1", 170, 64)
+    x, weight = draw(301, 64) ** 5, random_weight(draw, "q4_1", 170, 64)
     torch.set_num_threads(1)
     alone = torch.cat([product(part, weight) for part in x.split([1, 2, 12, 286])])
     for threads in (1, 2, 5):
