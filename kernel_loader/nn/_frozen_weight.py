@@ -34,6 +34,13 @@ class FrozenWeight(ReadOnly, Parameter):
         weight: Tensor = layer._to_floats(requires_grad=True)
         return weight
 
+    @property
+    def ds_shape(self) -> tuple[int, int]:
+        """peft finds the embedding by its shape, or by this name of DeepSpeed's if it is empty."""
+        if not isinstance(layer := self._layer(), torch.nn.Embedding):
+            raise AttributeError("ds_shape")
+        return layer.num_embeddings, layer.embedding_dim
+
     def become(self, values: Tensor, requires_grad: bool) -> Parameter:
         """In place, because an optimizer may hold it already."""
         del self._layer

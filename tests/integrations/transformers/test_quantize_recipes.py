@@ -13,7 +13,7 @@ from kernel_loader import QuantizedWeight  # noqa: E402
 from kernel_loader._patching.quantizing import on_load  # noqa: E402
 from kernel_loader._patching.quantizing.layers import formats_of  # noqa: E402
 from kernel_loader.integrations.transformers import describe, quantize  # noqa: E402
-from tests.support.quantized_models import assert_answers_alike, logits, tiny  # noqa: E402
+from tests.support.quantized_models import IDS, assert_answers_alike, logits, tiny  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not speed them up")
 
@@ -129,3 +129,14 @@ def test_loading_refuses_bad_input(tmp_path):
     misspelt = {"quant_method": "kernel_loader", "fromat": "q4_0"}
     with pytest.raises(TypeError, match="has 'fromat'"):
         type(model).from_pretrained(tmp_path, quantization_config=misspelt)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_prompt_tuning_finds_the_embedding(tied):
+    peft = pytest.importorskip("peft")
+    model = quantize(tiny(num_hidden_layers=1, tie_word_embeddings=tied))
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    tuned = peft.get_peft_model(model, config)
+    tuned(IDS, labels=IDS).loss.backward()
+    assert tuned.word_embeddings is model.model.embed_tokens
+    assert tuned.prompt_encoder["default"].embedding.weight.grad.any()
