@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
+from kernel_loader.extensions.shared.blocks.kernels import kernels_for
 from kernel_loader.extensions.shared.blocks.search import Grids, best_fit, best_of, inverse
 
 _MOST_HALF, _LEAST_HALF = 65504.0, 2.0**-24
@@ -34,6 +35,10 @@ def check_values(weight: Tensor, format: str) -> None:
 
 
 def _q8_0(groups: Tensor) -> Tensor:
+    if kernels := kernels_for(groups):
+        blocks = groups.new_empty((*groups.shape[:-1], FORMATS["q8_0"].size), dtype=torch.uint8)
+        kernels.encode_q8_0(groups, blocks)
+        return blocks
     scales = groups.abs().amax(-1, keepdim=True) / 127
     scaled = groups * inverse(scales)
     # The cast truncates. With the float just below a half, only halves go away from zero.

@@ -3,16 +3,12 @@
 Groups are float32 (..., values), and their candidate grids are (..., candidates).
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernel_loader.extensions.core.refusal import RefusalError
-from kernel_loader.extensions.runtime.native import NativeLibrary
-from kernel_loader.extensions.shared.products.libraries import BlockProducts
+from kernel_loader.extensions.shared.blocks.kernels import kernels_for
 
 
 class Grids(NamedTuple):
@@ -54,8 +50,8 @@ def _search(
         name: None if each is None else each.flatten(0, -2).contiguous()
         for name, each in {**tensors, "chosen": chosen, "fitted": fitted}.items()
     }
-    if groups.is_cpu and type(groups) is Tensor and (kernel := _kernel()):
-        kernel(**rows, low=grids.low, high=grids.high)
+    if kernels := kernels_for(groups):
+        kernels.search(**rows, low=grids.low, high=grids.high)
         return
     # Enough to stay in a CPU's cache, or to keep a GPU busy.
     count = (1 << 18 if groups.is_cpu else 1 << 23) // (groups.shape[-1] * grids.scales.shape[-1])
@@ -65,14 +61,6 @@ def _search(
             for name, each in rows.items()
         }
         _search_in_torch(**some, low=grids.low, high=grids.high)
-
-
-@functools.cache
-def _kernel() -> Callable[..., None] | None:
-    try:
-        return NativeLibrary(BlockProducts().build_jit()).search
-    except RefusalError:
-        return None
 
 
 def _search_in_torch(

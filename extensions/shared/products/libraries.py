@@ -32,7 +32,7 @@ class BlockProducts(CpuExtension):
     _multiplies = "bytes"
 
     def sources_files(self) -> Sequence[StrPath]:
-        return _sources("blocks", ("quantized_linear", "dequantize", "search"))
+        return _sources("blocks", ("quantized_linear", "dequantize", "encoding", "search"))
 
 
 class BothProducts(FloatProducts):

@@ -1,5 +1,7 @@
 """Writing each block format. The `gguf` package reads the bytes back, and is the rival."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from kernel_loader import QuantizedWeight
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError
-from kernel_loader.extensions.shared.blocks import encoding, search
+from kernel_loader.extensions.shared.blocks import encoding, kernels, search
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
 from kernel_loader.extensions.shared.blocks.search import Grids, best_fit, best_of
 
@@ -24,10 +26,10 @@ def searcher(request, monkeypatch):
         raise RefusalError(Refusal("no compiler"))
 
     if request.param == "torch":
-        monkeypatch.setattr(search.BlockProducts, "build_jit", refuse)
+        monkeypatch.setattr(kernels.BlockProducts, "build_jit", refuse)
     else:
         monkeypatch.setattr(search, "_search_in_torch", None)
-    monkeypatch.setattr(search, "_kernel", search._kernel.__wrapped__)
+    monkeypatch.setattr(kernels, "_library", functools.cache(kernels._library.__wrapped__))
 
 
 def normal(*shape, seed=0):
@@ -64,6 +66,15 @@ def test_values_that_gguf_rounded_stay_as_they_are(format, searcher):
     kind = gguf.GGMLQuantizationType[format.upper()]
     matrix = torch.from_numpy(gguf.dequantize(gguf.quantize(normal(9, 96).numpy(), kind), kind))
     assert torch.equal(rounded(matrix, format), matrix)
+
+
+def test_q8_0_has_the_bytes_of_gguf_near_every_half(isa, searcher):
+    halves = torch.arange(-127, 127) + 0.5
+    near = torch.cat([halves, halves.nextafter(halves * 0), halves.nextafter(halves * 2)])
+    matrix = torch.cat([near[:, None].expand(-1, 31), torch.full((len(near), 1), 127)], 1)
+    matrix = torch.cat([matrix, normal(40, 32) * torch.logspace(-30, 6, 40)[:, None], 0 * matrix])
+    expected = gguf.quantize(matrix.numpy(), gguf.GGMLQuantizationType.Q8_0)
+    assert torch.equal(QuantizedWeight.quantize(matrix).to_gguf(), torch.from_numpy(expected))
 
 
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
