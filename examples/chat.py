@@ -2,6 +2,7 @@
 
 python examples/chat.py                       # quantize it in memory
 python examples/chat.py --gguf smollm2.gguf   # load that file, after writing it if there is none
+python examples/chat.py --gguf FILE --tokenizer NAME   # any model's file, and its original's name
 python examples/chat.py --say "Hello!"        # answer and exit
 """
 
@@ -18,8 +19,8 @@ from kernel_loader.integrations.transformers import from_gguf, quantize
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def write_gguf(model, path: Path, format: str) -> None:
-    """A Llama model's weights and sizes. Other programs would also need its tokenizer there."""
+def write_gguf(model, path: Path) -> None:
+    """A quantized Llama's weights and sizes. Other programs also need its tokenizer there."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -35,16 +36,16 @@ def write_gguf(model, path: Path, format: str) -> None:
     writer.add_pad_token_id(config.pad_token_id)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for key, weight in model.named_parameters():  # a tied head is not listed, nor stored
-        name, weight = names.get_name(key, try_suffixes=[".weight"]), weight.detach()
+    for key, _ in model.named_parameters():  # a tied head is not listed, nor stored
+        name = names.get_name(key, try_suffixes=[".weight"])
+        weight = model.get_submodule(key.removesuffix(".weight")).weight
+        if not isinstance(weight, QuantizedWeight):
+            writer.add_tensor(name, weight.detach().numpy())
+            continue
+        rows, kind = weight.to_gguf(), gguf.GGMLQuantizationType[weight.format.upper()]
         if ".attn_q." in name or ".attn_k." in name:  # GGUF interleaves the halves of each head
-            halves = weight.unflatten(0, (-1, 2, config.head_dim // 2))
-            weight = halves.transpose(1, 2).flatten(0, 2)
-        if weight.dim() == 1:
-            writer.add_tensor(name, weight.numpy())
-        else:
-            blocks = QuantizedWeight.quantize(weight, format).to_gguf().numpy()
-            writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType[format.upper()])
+            rows = rows.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(name, rows.numpy(), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -53,10 +54,10 @@ def write_gguf(model, path: Path, format: str) -> None:
 
 def load(format: str, path: Path | None):
     if path is None or not path.exists():
-        model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+        model = quantize(AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32), format)
         if path is None:
-            return quantize(model, format)
-        write_gguf(model, path, format)
+            return model
+        write_gguf(model, path)
     return from_gguf(path)
 
 
@@ -72,12 +73,16 @@ def typed_lines() -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--format", choices=["q8_0", "q4_k_m", "q4_0"], default="q8_0")
-    parser.add_argument("--gguf", type=Path, help="SmolLM2's file; written if there is none")
+    parser.add_argument("--gguf", type=Path, help="a file; SmolLM2's is written if there is none")
+    parser.add_argument("--tokenizer", default=NAME, help="the model that the file was made from")
     parser.add_argument("--say", action="append", help="a message, in place of typing; repeatable")
     parser.add_argument("--max-new-tokens", type=int, default=200)
     options = parser.parse_args()
+    if options.tokenizer != NAME and not (options.gguf and options.gguf.exists()):
+        parser.error("--tokenizer needs --gguf with a file that exists")
 
-    model, tokenizer = load(options.format, options.gguf), AutoTokenizer.from_pretrained(NAME)
+    model = load(options.format, options.gguf)
+    tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
     chat = []
     for message in options.say or typed_lines():
         chat.append({"role": "user", "content": message})
