@@ -101,6 +101,11 @@ MODELS = {
     "granitemoehybrid dense": dict(
         HYBRID, num_local_experts=0, num_experts_per_tok=0, position_embedding_type="nope"
     ),
+    "granitemoehybrid plain": dict(
+        HYBRID | dict(layer_types=["attention"] * 2, position_embedding_type="rope"),
+        num_local_experts=0,
+        num_experts_per_tok=0,
+    ),
     "lfm2": dict(LFM, block_auto_adjust_ff_dim=False),
     "lfm2_moe": dict(LFM, **QWEN, num_dense_layers=1),
     "nemotron_h": dict(NEMOTRON, hybrid_override_pattern="M-*-"),
@@ -126,6 +131,7 @@ MODELS = {
     ),
     "mamba2": dict(num_heads=8, n_groups=2, state_size=16, chunk_size=8, intermediate_size=None),
 }
+FILED_AS_SIMPLER = ("mistral", "granitemoehybrid plain")  # a Llama, and a Granite
 
 
 def drawn(case):
@@ -154,7 +160,7 @@ def publish(case, model, folder):
         config["num_hidden_layers"] = len(config.pop("layers_block_type"))
         for key in () if "experts" in case else ("num_experts_per_tok", "n_routed_experts"):
             del config[key]
-    if case == "granitemoehybrid dense":
+    if config.get("num_local_experts") == 0:
         config["intermediate_size"] = config["shared_intermediate_size"]
     if "mtp_num_hidden_layers" in config:
         state = load_file(path := folder / "model.safetensors")
@@ -196,7 +202,7 @@ def test_a_converted_file_gives_the_model(converted, case):
     stock, folder = converted[case]
     assert not (error := folder / "error.txt").exists(), error.read_text()
     model, expected = from_gguf(folder / "f32.gguf"), logits(stock)
-    assert isinstance(model, type(stock)) or case == "mistral"  # with no window, it is a Llama
+    assert isinstance(model, type(stock)) or case in FILED_AS_SIMPLER
     torch.testing.assert_close(logits(model), expected, rtol=1e-3, atol=1e-4)
     options = dict(max_new_tokens=4, do_sample=False, eos_token_id=None, pad_token_id=0)
     prompt = IDS[:1, :6]

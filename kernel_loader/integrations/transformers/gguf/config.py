@@ -10,12 +10,12 @@ from kernel_loader.integrations.transformers.gguf.parts import WINDOW, Config, o
 from kernel_loader.integrations.transformers.gguf.rotary import FREQUENCIES, divide_frequencies
 from kernel_loader.integrations.transformers.gguf.settings import Settings
 
-_SCALES = ("logit_scale", "embedding_scale", "residual_scale", "attention.output_scale")
-_SCALES += ("expert_weights_scale", "expert_group_count", "expert_group_used_count")
+_SCALES = ["logit_scale", "embedding_scale", "residual_scale", "attention.output_scale"]
+_SCALES += ["expert_weights_scale", "expert_group_count", "expert_group_used_count"]
 # Writers state these for parts that a model lacks too. Its tensors would show such a part.
-_SIZES = ("vocab_size", "feed_forward_length", "expert_shared_feed_forward_length")
-_SIZES += ("ssm.conv_kernel", "ssm.inner_size", "ssm.state_size", "ssm.group_count")
-_SIZES += ("ssm.time_step_rank",)
+_SIZES = ["vocab_size", "feed_forward_length", "expert_shared_feed_forward_length"]
+_SIZES += ["ssm.conv_kernel", "ssm.inner_size", "ssm.state_size", "ssm.group_count"]
+_SIZES += ["ssm.time_step_rank"]
 # Many files name no key for the token that ends a turn, so other readers go by its text too.
 _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<EOT>"}
 _END_TOKENS |= {"<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"}

@@ -36,6 +36,7 @@ def _mistral3(own: Settings) -> Config:
         rope["attention_factor"] /= yarn_magnitude(rope["factor"], multiplier)
     if rope["rope_type"] == "yarn" and (beta := own.number("attention.temperature_scale", 0)):
         config["model_type"], rope["llama_4_scaling_beta"] = "ministral3", beta
+        own.require("attention.temperature_length", rope["original_max_position_embeddings"], 0)
     return config | {"sliding_window": parts.one_window(own, config)}
 
 

@@ -39,8 +39,12 @@ class GgufFile:
     def bytes(self, name: str) -> Tensor:
         """In as many rows as the tensor has. They are read, because a mapping stays resident."""
         tensor = self._tensors[name]
-        data = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start)
-        return torch.from_numpy(data).view(*tensor.shape[:-1], -1)
+        data = torch.empty(tensor.size, dtype=torch.uint8)
+        with open(tensor.path, "rb") as file:
+            file.seek(tensor.start)
+            if file.readinto(data.numpy().data) != tensor.size:
+                raise ValueError(f"it was cut short at {name} while it was being read")
+        return data.view(*tensor.shape[:-1], -1)
 
     def floats(self, name: str) -> Tensor:
         """In the file's own precision, or from blocks in float32."""

@@ -104,7 +104,7 @@ def _blocks(source: Source, file: GgufFile, device: torch.device) -> QuantizedWe
     rows = (source.blocks(file, format) if format else source.floats(file)).flatten(0, -2)
     try:
         if format:
-            return QuantizedWeight.from_gguf(rows, format).to(device)
+            return QuantizedWeight.from_gguf(rows.to(device), format)
         return QuantizedWeight.quantize(rows, _FINEST).to(device)
     except ValueError as error:
         raise ValueError(f"it is damaged at {' or '.join(source.parts)}: {error}") from None

@@ -121,7 +121,7 @@ def _source(name: str, shapes: dict[str, Shape], file: GgufFile, config: Any) ->
         return Source(name, {sibling(part): with_rows(n) for part, n in counts_of.items()})
     if kind == "attn_kv_b":  # by head, and the keys' half transposed, for use on the latent
         heads, latent = config.num_attention_heads, config.kv_lora_rank
-        parts = {
+        parts: dict[str, Shape] = {
             sibling("attn_k_b"): (heads, latent, config.qk_nope_head_dim),
             sibling("attn_v_b"): (heads, config.v_head_dim, latent),
         }

@@ -57,7 +57,7 @@ class Source:
         if self.columns is None:
             return rows
         order = self.columns[::values] // values
-        return rows.unflatten(-1, (-1, size))[..., order, :].flatten(-2)
+        return torch.unflatten(rows, -1, (-1, size))[..., order, :].flatten(-2)
 
     def floats(self, file: GgufFile) -> Tensor:
         parts = [file.floats(name).view(shape) for name, shape in self.parts.items()]
