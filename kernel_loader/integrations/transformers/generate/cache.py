@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionLayer,
+)
 
 from kernel_loader._replay.buckets import rows_for
 from kernel_loader._replay.shelf import Shelf
@@ -93,6 +98,8 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         is_unseen = is_unseen and beam_idx.shape == (self._batch,)
         if not (rooms and is_unseen and beam_idx.device == rooms[0].device):
             return super().reorder_cache(beam_idx)  # type: ignore[no-any-return]
+        if isinstance(self, LinearAttentionLayer):
+            LinearAttentionLayer.reorder_cache(self, beam_idx)
         if not is_on_host(beam_idx):  # finding the rows that move would wait
             for tokens in self._pair():
                 tokens.copy_(tokens.index_select(0, beam_idx))
@@ -218,6 +225,10 @@ class GrowingWindowLayer(GrowingLayer, DynamicSlidingWindowLayer):  # type: igno
             self._start = self.first_visible()
 
 
+class GrowingHybridLayer(GrowingLayer, LinearAttentionAndFullAttentionLayer):  # type: ignore[misc]
+    _stock_class = LinearAttentionAndFullAttentionLayer
+
+
 _OWN = {"_rooms", "_given", "_supply", "_start", "_end", "_batch", "_written", "_capacity"}
 
 
@@ -228,6 +239,8 @@ def grow_in_place(cache: Any, shelf: Shelf | None = None, part: str = "self") ->
         supply = shelf and Supply(shelf, (part, place), len(cache.layers), pads_rows)
         if type(layer) is DynamicLayer:
             cache.layers[place] = GrowingLayer.replacing(vars(layer), supply)
+        elif type(layer) is LinearAttentionAndFullAttentionLayer:
+            cache.layers[place] = GrowingHybridLayer.replacing(vars(layer), supply)
         elif type(layer) is DynamicSlidingWindowLayer and layer.sliding_window > 1:
             cache.layers[place] = GrowingWindowLayer.replacing(vars(layer), supply)
 

@@ -12,24 +12,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import (
+    DummyLayer,
+    DynamicCache,
+    DynamicLayer,
+    EncoderDecoderCache,
+    LinearAttentionLayer,
+)
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
 from kernel_loader._replay.arguments import Pass, key_of
 from kernel_loader._replay.buckets import padded
 from kernel_loader._replay.replay import Forward, plain_pass, require_graphs
+from kernel_loader._replay.snapshot import REPLAY
 from kernel_loader._replay.tape import NotReplayableError
 from kernel_loader.extensions.core.torch_private import tree_map_only
 from kernel_loader.extensions.core.waiting import is_on_host
 from kernel_loader.integrations.transformers.attention.keywords import is_collecting
 from kernel_loader.integrations.transformers.attention.slots import Places, Slots
 from kernel_loader.integrations.transformers.attention.stepping import MEANING, Tokens, standing_for
-from kernel_loader.integrations.transformers.generate.cache import GrowingLayer
+from kernel_loader.integrations.transformers.generate.cache import GrowingHybridLayer, GrowingLayer
+from kernel_loader.integrations.transformers.generate.states import States
 
 MOST_TOKENS = 32  # in a step; for more, Python's share is small
 _CACHE_NAMES = ("cache", "past_key_values")
 _CACHE, _ENCODED = "the cache", "the encoder's states"  # in a tape's result
+_RECURRENT = {LinearAttentionLayer, GrowingHybridLayer}
 _state_of = operator.attrgetter("_start", "_end", "_written", "_capacity", "__class__")
 _rooms_of, _assigned = operator.attrgetter("_rooms"), operator.attrgetter("_given")
 
@@ -58,7 +67,7 @@ class _Step(Pass):
         self.call, self._forward = functools.partial(forward, **given), forward
         self._name, self._cache = name, given[name]
         self._others = others = {key: value for key, value in given.items() if key != name}
-        own, crossed = _layers_of(model, self._cache)
+        own, crossed, recurrent = _layers_of(model, self._cache)
         side = "decoder_" * (crossed is not None and "encoder_outputs" in given)
         batch, self._count = _new_tokens(ids := others.get(f"{side}input_ids"))
         self._own, self._batch, self._device = own, batch, ids.device
@@ -73,17 +82,28 @@ class _Step(Pass):
         self._groups: list[_Group] = []
         self._places: list[int] = []  # of each layer's group
         self._numbers: list[Tensor] = []
+        shelf = None if self._on_host else vars(model)[REPLAY].shelf
+        self._recurrent = states = States(recurrent, self._count, shelf) if recurrent else None
         self._add_layers(own, self._count, others.pop(self._masks[0], None))
         if crossed:
             self._add_layers(crossed, 0, others.pop(self._masks[1], None))
+        self.once = states.tensors if states else ()
+        self.tensors += self.once
         self.states = len(self.tensors)
-        self.tensors += self._numbers
+        self.tensors += [*self._numbers, states.length] if states else self._numbers
         if not self._on_host:
             self._pad_rows(model)
         encoded = None if self._encoded is None else (self._encoded.shape[2], self._encoded.dtype)
         others_key = key_of(others, given_tensors := list[Tensor]())
         self.tensors += given_tensors
-        self.key = name, encoded, (*self._groups,), (*self._places,), others_key
+        self.key = (
+            name,
+            encoded,
+            (*self._groups,),
+            (*self._places,),
+            states and states.key,
+            others_key,
+        )
 
     def has_same_arguments(self) -> bool:
         return True  # a rehearsal gets stand-ins
@@ -91,8 +111,8 @@ class _Step(Pass):
     def rehearse(self) -> Any:
         cache, given = self._stand_in_cache(), dict(self._others)
         given[self._name] = cache
-        for name, place in zip(self._masks, (self._places[0], self._places[-1]), strict=False):
-            group = self._groups[place]
+        groups = [self._groups[place] for place in self._places] or [_Group(0, 1, False)]
+        for name, group in zip(self._masks, (groups[0], groups[-1]), strict=False):
             if group.added or group.is_padded:  # given none, some models make one from the length
                 width = 1 if group.added else group.capacity  # an encoder's tells its keys
                 given[name] = standing_for(None, (self._rows, width), torch.bool, self._device)
@@ -101,7 +121,10 @@ class _Step(Pass):
             shape = self._rows, self._groups[-1].capacity, encoded.shape[2]
             encoded = standing_for(None, shape, encoded.dtype, self._device)
             given["encoder_outputs"] = BaseModelOutput(encoded)
-        return _described(self._forward(**given), cache, encoded)
+        result = self._forward(**given)
+        if self._recurrent:
+            self._recurrent.confirm()
+        return _described(result, cache, encoded)
 
     def trimmed(self, recorded: Any) -> Any:
         if self._rows == self._batch:
@@ -127,6 +150,8 @@ class _Step(Pass):
                 layer._end += self._count
             else:
                 layer.advance(self._count)
+        if self._recurrent:
+            self._recurrent.advance()
         (kind_name, fields), real = recorded, {_CACHE: self._cache, _ENCODED: self._encoded}
         fields = {name: real[v] if type(v) is str else v for name, v in fields.items()}
         # Its constructor would check the fields again, and take as long as all else here.
@@ -143,7 +168,7 @@ class _Step(Pass):
             raise NotReplayableError("its attention mask is not a padding mask")
         if not any(map(_assigned, layers)) and len(states := {*map(_state_of, layers)}) == 1:
             ((start, end, written, capacity, kind),) = states
-            if kind is GrowingLayer and start == 0 and written <= end <= capacity - count:
+            if not kind.is_sliding and start == 0 and written <= end <= capacity - count:
                 self._places += [len(self._groups)] * len(layers)
                 self._add_group(layers[0], count, mask)
                 self.tensors += chain.from_iterable(map(_rooms_of, layers))
@@ -202,21 +227,30 @@ class _Step(Pass):
     def _stand_in_cache(self) -> Any:
         numbers, memory = iter(self._numbers), dict[Any, Tensor]()
         shared = [self._seen_by(group, numbers) for group in self._groups]
-        pairs = zip(self.tensors[: self.states : 2], self.tensors[1 : self.states : 2], strict=True)
+        rooms = self.tensors[: 2 * len(self._places)]
+        is_hybrid = any(type(layer) is GrowingHybridLayer for layer in self._own)
+        kind = _HybridStepLayer if is_hybrid else _StepLayer
         layers = [
-            _StepLayer(shared[place][0], shared[place][1](*pair), memory)
-            for pair, place in zip(pairs, self._places, strict=True)
+            kind(shared[place][0], shared[place][1](keys, values), memory)
+            for keys, values, place in zip(rooms[::2], rooms[1::2], self._places, strict=True)
         ]
         for layer, real in zip(layers, self._own, strict=False):
             layer.is_sliding = real.is_sliding
         cache, count = copy.copy(self._cache), len(self._own)
         if self._encoded is None:
-            cache.layers = layers
+            cache.layers = [*self._among_recurrent(iter(layers))]
             return cache
         cache.is_updated = dict(cache.is_updated)
         for name, part in (("self", layers[:count]), ("cross", layers[count:])):
             setattr(cache, f"{name}_attention_cache", _with_layers(cache, name, part))
         return cache
+
+    def _among_recurrent(self, attending: Iterator[Any]) -> Iterator[Any]:
+        for real in self._cache.layers:
+            layer = next(attending) if isinstance(real, GrowingLayer) else None
+            if self._recurrent and type(real) in _RECURRENT:
+                layer = self._recurrent.stand_in(real, layer)
+            yield real if layer is None else layer
 
 
 class _StepLayer(DynamicLayer):  # type: ignore[misc]
@@ -245,6 +279,10 @@ class _StepLayer(DynamicLayer):  # type: ignore[misc]
         return self._tokens.keys.shape[1], 0
 
 
+class _HybridStepLayer(_StepLayer, LinearAttentionLayer):  # type: ignore[misc]
+    pass
+
+
 _OUTPUT_CLASSES: dict[str, type] = {}
 
 
@@ -263,20 +301,27 @@ def _with_layers(cache: Any, name: str, layers: list[Any]) -> Any:
     return part
 
 
-def _layers_of(model: Any, cache: Any) -> tuple[list[Any], list[Any] | None]:
-    """Those that a step adds to, and those that hold what the encoder gave."""
+def _layers_of(model: Any, cache: Any) -> tuple[list[Any], list[Any] | None, list[Any]]:
+    """Those that a step adds keys to, those that hold what the encoder gave, and the recurrent."""
     parts = [cache]
     if type(cache) is EncoderDecoderCache:
         parts = [cache.self_attention_cache, cache.cross_attention_cache]
         if not all(cache.is_updated.values()):
             raise NotReplayableError("it is the first step")
     for part in parts:
-        kinds = {*map(type, part.layers)} if type(part) is DynamicCache else ()
-        if not kinds or part.offloading or not all(issubclass(k, GrowingLayer) for k in kinds):
+        kinds = {*map(type, part.layers)} if type(part) is DynamicCache else set()
+        is_hybrid = part is cache and not kinds.isdisjoint(_RECURRENT)
+        others = kinds - {*_RECURRENT, DummyLayer} if is_hybrid else kinds
+        is_known = all(issubclass(k, GrowingLayer) and k not in _RECURRENT for k in others)
+        if not (kinds and is_known) or part.offloading:
             raise NotReplayableError("its cache is the caller's own, or has other kinds of layers")
-    if not model._can_compile_fullgraph:
+    # It has no static layer for keys beside a state, and so says no for all such models.
+    if not (model._can_compile_fullgraph or GrowingHybridLayer in kinds):
         raise NotReplayableError("transformers does not run it on a cache of a fixed size")
-    return parts[0].layers, parts[1].layers if len(parts) > 1 else None
+    if not is_hybrid:
+        return parts[0].layers, parts[1].layers if len(parts) > 1 else None, []
+    own = [layer for layer in cache.layers if GrowingLayer in type(layer).__mro__]
+    return own, None, [layer for layer in cache.layers if type(layer) in _RECURRENT]
 
 
 @functools.lru_cache(maxsize=64)
