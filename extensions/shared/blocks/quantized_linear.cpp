@@ -1,7 +1,7 @@
 // The products on quantized weights: rounds x, and shares out the weights' panels.
 #include "shared/csrc/matmul/grouped.h"
 #include "shared/csrc/pages.h"
-#include "shared/blocks/panel.h"
+#include "shared/blocks/widened.h"
 
 namespace kl::KL_ISA {
 namespace {
@@ -147,6 +147,10 @@ Error multiply_alike(const Operands& a) {
     method = {multiply_panels<Format, 1>, add_outliers<Format>, 1, offsets};
     if (rows >= 32 || rows % kRowsAtOnce == 0)
       method = {multiply_panels<Format, kRowsAtOnce>, add_outliers<Format>, kRowsAtOnce, offsets};
+    if constexpr (kWidens<ByteDots<Format::kBits>>) {
+      if (rows >= kLeastWidenedRows)
+        method.multiply = multiply_widened_panels<Format, kBandRows>, method.rows_at_once = kWidenedRows;
+    }
     for (const Projection* each = a.projections; each != a.projections + a.count; ++each) {
       const int64_t columns = each->output.out.size[1];
       if (Error error = each->output.check(a.x.dtype, rows, columns)) return error;

@@ -24,7 +24,8 @@ Error forward(const Arguments& a) {
 
 Error multiply_each(const Runtime& runtime, const Tensor& x, const Projection* all, int count) {
   Error error = nullptr;
-  for (int i = 0; i < count && !error; ++i) error = linear(runtime, x, all[i].weight, all[i].output);
+  for (int i = 0; i < count && !error; ++i)
+    error = linear(runtime, x, all[i].weight, all[i].output);
   return error;
 }
 

@@ -117,6 +117,7 @@ struct ByteDots<8> {
     pin(sum);
   }
   static KL_INLINE IVec finish(Sum sum) { return sum; }
+  static KL_INLINE IVec multiply_widened(IVec a, IVec b) { return multiply_short_pairs(a, b); }
 };
 #endif
 
@@ -181,5 +182,11 @@ struct ByteDots {
 };
 
 #endif
+
+// Whether the dots have `multiply_widened`, on pairs of 16-bit integers, which is then the faster.
+template <class Dots, class = void>
+constexpr bool kWidens = false;
+template <class Dots>
+constexpr bool kWidens<Dots, decltype(void(&Dots::multiply_widened))> = true;
 
 }  // namespace kl::KL_ISA

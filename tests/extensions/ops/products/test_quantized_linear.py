@@ -126,8 +126,9 @@ def test_rows_with_long_tails(seed, draw):
     assert ((product(x, weight) - want).norm(dim=1) < 0.02 * want.norm(dim=1)).all()
 
 
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(draw):
-    x, weight = draw(301, 64) ** 5, random_weight(draw, "q4_1", 170, 64)
+@pytest.mark.parametrize("format", ["q4_1", "q8_0"])
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(format, draw):
+    x, weight = draw(301, 64) ** 5, random_weight(draw, format, 170, 64)
     torch.set_num_threads(1)
     alone = torch.cat([product(part, weight) for part in x.split([1, 2, 12, 286])])
     for threads in (1, 2, 5):
