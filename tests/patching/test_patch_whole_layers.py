@@ -193,7 +193,7 @@ def family(name):
         (lambda: family("cohere").CohereLayerNorm(64), 1, {"layer_norm"}),
         (lambda: family("qwen3_next").Qwen3NextRMSNormGated(64), 2, {"rms_norm", "silu_and_mul"}),
         (lambda: family("mamba2").Mamba2RMSNormGated(64, 64), 2, {"rms_norm", "silu_and_mul"}),
-        (lambda: family("mamba2").Mamba2RMSNormGated(64, 16), 2, {"silu_and_mul"}),
+        (lambda: family("mamba2").Mamba2RMSNormGated(64, 16), 2, {"rms_norm", "silu_and_mul"}),
         (lambda: family("modernbert").ModernBertMLP(CONFIG), 1, {"linear", "gelu_and_mul"}),
         (lambda: family("llama4").Llama4TextMLP(CONFIG), 1, {"linear", "silu_and_mul"}),
         (torch.nn.GELU, 1, {"gelu_and_mul"}),

@@ -18,6 +18,8 @@ _FACTS = {"dtype", "device", "shape"}  # of a weight, which cost nothing to read
 _WEIGHTS = {"weight", *(f"{name}_weight" for name in PROJECTIONS)}
 # `patch` replaces the first. The others read weights only for a path that blocks switch off.
 _HARMLESS = [k.forward for k in (MultiheadAttention, TransformerEncoder, TransformerEncoderLayer)]
+# Mamba 2 gives it the weight of its output, only in training. `patch` keeps blocks from it.
+_FUSED_MIXER = "mamba2_split_conv1d_scan_combined"
 
 
 @functools.cache
@@ -32,6 +34,8 @@ def weights_read(kind: type) -> frozenset[str]:
             seen.update(words)
             if method not in _HARMLESS:
                 found |= {words[at - 1] for at in range(1, len(words)) if _reads_values(words, at)}
+    if _FUSED_MIXER in seen:
+        found.discard("out_proj")
     return frozenset(found)
 
 

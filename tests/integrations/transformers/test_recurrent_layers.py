@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kernel_loader import describe, patch, record_calls
+from kernel_loader import describe, patch, quantize, record_calls
 from tests.support.hybrids import FAMILIES, ops_of, tiny, transformers
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -128,6 +128,14 @@ def test_a_helper_that_the_user_replaces_is_called(family, monkeypatch):
     )
     ours(IDS)
     assert calls
+
+
+@pytest.mark.parametrize("family", ["granitemoehybrid", "falcon_h1"])
+def test_a_scans_output_projection_is_quantized_and_still_trains(family):
+    model = quantize(tiny(family)).train()
+    assert "reads its weight" not in describe(model)
+    model(IDS, labels=IDS, use_cache=False).loss.backward()
+    assert model.model.layers[0].mamba.A_log.grad.any()
 
 
 def test_code_that_computes_something_else_is_left_alone(monkeypatch):

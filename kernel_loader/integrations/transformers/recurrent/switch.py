@@ -15,6 +15,7 @@ from kernel_loader._patching.replacements import is_parametrized
 from kernel_loader._patching.scope import with_globals
 from kernel_loader.extensions.core.modes import is_traced, watcher
 from kernel_loader.extensions.core.torch_private import functorch_active
+from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.integrations.transformers.layers.attention import _is_kernelized
 from kernel_loader.integrations.transformers.layers.code import bare_forward
 from kernel_loader.integrations.transformers.recurrent import trials
@@ -128,8 +129,9 @@ def _scan(
 
 
 def _whole_mixer(stock: Any, has_library: bool, x: Tensor, *args: Any, **keywords: Any) -> Any:
-    """Without mamba_ssm it does nothing but refuse packed sequences."""
-    return stock(x, *args, **keywords) if has_library and not x.is_cpu else None
+    """Without mamba_ssm it only refuses packed sequences. With it, it cannot multiply blocks."""
+    is_quantized = isinstance(keywords.get("outproj_weight"), QuantizedWeight)
+    return stock(x, *args, **keywords) if has_library and not (x.is_cpu or is_quantized) else None
 
 
 def _delta(
