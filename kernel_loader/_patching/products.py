@@ -82,7 +82,7 @@ def project(
     """Each layer's output; None if they must be called. `is_plain_inference(x)` must hold."""
     weights, biases = [], []
     for layer in layers:
-        if (weight := _weight_of(layer)) is None:
+        if (weight := weight_of(layer)) is None:
             return None
         weights.append(weight)
         biases.append(layer._parameters.get("bias", False))  # the op refuses one that is not there
@@ -124,7 +124,7 @@ def _fused(
     return call_kernel("fused_linear", *given, *before)  # type: ignore[no-any-return]
 
 
-def _weight_of(layer: Any) -> Any:
+def weight_of(layer: Any) -> Any:
     """None unless calling the layer would do nothing but multiply by it, and add the bias."""
     kind = type(layer)
     if getattr(kind, "forward", None) is _forwards[QuantizedLinear]:

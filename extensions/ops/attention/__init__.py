@@ -14,6 +14,7 @@ from kernel_loader.extensions.ops.attention.adapters.gpu_backends import (
 from kernel_loader.extensions.ops.attention.cpu import (
     FlashAttentionCpu,
     KvCacheWriteCpu,
+    LatentAttentionCpu,
     PagedAttentionCpu,
 )
 from kernel_loader.extensions.ops.attention.triton import (
@@ -49,4 +50,9 @@ KV_CACHE_WRITE = Op(
     [KvCacheWriteCpu, KvCacheWriteTriton],
     **family(__name__, contract=f"{__name__}.cache_contract", dtype_of="k"),
 )
-OPS = (FLASH_ATTENTION, PAGED_ATTENTION, KV_CACHE_WRITE)
+LATENT_ATTENTION = Op(
+    "latent_attention",
+    [LatentAttentionCpu],
+    **family(__name__, contract=f"{__name__}.latent_contract", dtype_of="q"),
+)
+OPS = (FLASH_ATTENTION, PAGED_ATTENTION, KV_CACHE_WRITE, LATENT_ATTENTION)

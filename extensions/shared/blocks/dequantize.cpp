@@ -1,6 +1,6 @@
 // Unpacking to float32: whole panels, transposed, for the gradient of x; or an embedding's rows.
 #include "shared/csrc/threading.h"
-#include "shared/blocks/formats.h"
+#include "shared/blocks/floats.h"
 
 namespace kl::KL_ISA {
 namespace {
@@ -13,16 +13,6 @@ struct Arguments {
 struct Lookup {
   KL_FIELDS(FlatTensor ids; Tensor packed; int64_t format, count; MatrixTensor out;)
 };
-
-template <class Format>
-void unpack_group(Blocks blocks, int group, float* to, int64_t stride) {
-  for (int quad = 0; quad < kQuads; ++quad) {
-    Vec columns[4];  // all are read before any is stored, so that they share their loads
-    KL_UNROLL
-    for (int i = 0; i < 4; ++i) columns[i] = weights_at<Format>(blocks, group, 4 * quad + i);
-    for (int i = 0; i < 4; ++i, to += stride) store(to, columns[i]);
-  }
-}
 
 Error dequantize(const Arguments& a) {
   const int64_t inputs = a.out.size[0], outputs = a.out.size[1];

@@ -45,6 +45,7 @@ CALLS = {
         {},
     ),
     "lamb_step": (lambda r, n: (r(n), r(n), r(n), r(n).abs()), ADAM),
+    "latent_attention": (lambda r, n: (r(1, 2, 2, 5), r(1, n, 4), r(1, n, 2), r(12, 4)), {}),
     "layer_norm": (lambda r, n: (r(n, n + 1), r(n + 1), r(n + 1)), {}),
     "linear": (lambda r, n: (r(n, 3), r(n + 2, 3), r(n + 2)), {}),
     "linear_cross_entropy": (lambda r, n: (r(n, 3), r(n + 1, 3), torch.arange(n)), {}),
@@ -85,6 +86,7 @@ def writes(op):
 
 
 DIFFERENTIABLE = [op for op in OPS if builtin_ops()[op]._differentiable and not writes(op)]
+FOR_INFERENCE = ("paged_attention", "latent_attention")  # gradients go to their references
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
@@ -151,7 +153,7 @@ def test_jit_traces_at_one_size_and_runs_at_another(op, backend):
     assert_right(traced(*inputs(op, 6)), expected(op, 6))
 
 
-@pytest.mark.parametrize("op", [op for op in DIFFERENTIABLE if op != "paged_attention"])
+@pytest.mark.parametrize("op", [op for op in DIFFERENTIABLE if op not in FOR_INFERENCE])
 def test_a_trace_passes_its_own_check_and_has_gradients(op):
     def gradients(function, floats):
         floats = [x.requires_grad_() for x in floats]
@@ -217,7 +219,7 @@ def test_a_vectorized_jacobian(op):
     with record_calls() as calls:
         got = jacobian(function, floats, vectorize=True)
     assert_right(got, want)
-    assert [*calls.counts] == [f"{op}_reference" if op == "paged_attention" else fast(op)]
+    assert [*calls.counts] == [f"{op}_reference" if op in FOR_INFERENCE else fast(op)]
 
 
 class Exported(torch.nn.Module):

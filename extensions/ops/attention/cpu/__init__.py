@@ -58,3 +58,9 @@ class KvCacheWriteCpu(_Cpu):
     features = ()
     _sources = ("kv_cache_write",)
     _wrapper = "CacheWrite"
+
+
+class LatentAttentionCpu(_Cpu):
+    name = "latent_attention_cpu"
+    features = ("quantized", "sinks")
+    _sources = ("latent",)

@@ -1,8 +1,9 @@
-"""The independent formulas, sample calls and benchmarks of the three ops."""
+"""The independent formulas, sample calls and benchmarks of the family's ops."""
 
 from kernel_loader.extensions.ops.attention import (
     FLASH_ATTENTION,
     KV_CACHE_WRITE,
+    LATENT_ATTENTION,
     PAGED_ATTENTION,
 )
 from kernel_loader.extensions.ops.attention.samples import (
@@ -10,6 +11,7 @@ from kernel_loader.extensions.ops.attention.samples import (
     cache_write,
     cases,
     gpu_benchmarks,
+    latent,
     paged,
     textbook,
 )
@@ -21,7 +23,11 @@ FLASH_ATTENTION.samples(
     benchmarks=(*benchmarks.BENCHMARKS, *gpu_benchmarks.GPU_BENCHMARKS),
     random={"dropout_p": 0.5},
 )
-for op, module in ((PAGED_ATTENTION, paged), (KV_CACHE_WRITE, cache_write)):
+for op, module in (
+    (PAGED_ATTENTION, paged),
+    (KV_CACHE_WRITE, cache_write),
+    (LATENT_ATTENTION, latent),
+):
     op.samples(
         module.CASES, formula=module.textbook, probe=module.probe, benchmarks=module.BENCHMARKS
     )

@@ -18,6 +18,7 @@ from kernel_loader.integrations.transformers.attention.documents import (
 )
 from kernel_loader.integrations.transformers.attention.families import takes_sdpa_masks
 from kernel_loader.integrations.transformers.attention.keywords import with_dropped
+from kernel_loader.integrations.transformers.attention.latent import Latent
 from kernel_loader.integrations.transformers.attention.masks import Pattern, pattern_of
 from kernel_loader.integrations.transformers.attention.repeats import repeat_of
 from kernel_loader.integrations.transformers.attention.slots import Slots, require_causal
@@ -53,6 +54,11 @@ def attention(
         if repeat and (out := repeat(query, key, value)) is not None:
             return out, None
     others = with_dropped(others)
+    if latent := key if isinstance(key, Latent) else None:
+        if position_bias is softcap is sinks is None and latent.suits(query, dropout, others):
+            key, value = latent.cached
+        else:
+            (key, value), latent = latent.expand(*latent.cached), None
     if (
         others.get("output_attentions")
         and "read_index" not in others
@@ -86,7 +92,7 @@ def attention(
         if type(cached) is not Slots:
             k, v, (options["seq_len_info_q"], options["seq_len_info_kv"]), padding, _ = cached
             pattern = Pattern(length, said.causal, said.window, padding if said.is_padded else None)
-        elif plain and (found := cached.attend(q, said, options)) is not None:
+        elif plain and not latent and (found := cached.attend(q, said, options)) is not None:
             return found, None
         else:
             k, v, places = cached
@@ -122,6 +128,8 @@ def attention(
             mask = mask.to(torch.promote_types(q.dtype, torch.float32))
     elif mask is not None and plain and window is None and softcap is None and s_aux is None:
         mask = for_every_layer(module, mask, q, keys)
+    if latent:
+        return latent.attend(q, k, v, mask, options), None
     if repeat and keys == length and query.shape[0] == kv_batch and not is_stepped:
         repeat.note((query, key, value), q, k, v, attn_mask=mask, **options)
     if sinks is None:

@@ -18,6 +18,8 @@ from kernel_loader._sdpa.recomputation import (
 from kernel_loader.extensions.core.torch_private import is_in_autograd_function
 
 KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "output_attentions")
+# With any of these, a call's tokens may not be those of whole rows.
+OF_PACKED_CALLS = frozenset({"read_index", "cu_seq_lens_q", "cu_seq_lens_k", "block_indices"})
 
 try:
     _collector = importlib.import_module("transformers.utils.output_capturing")._active_collector

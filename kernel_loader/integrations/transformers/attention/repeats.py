@@ -18,9 +18,11 @@ from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.mask_notes import layer_id
 from kernel_loader._dispatch.ops import kernel
 from kernel_loader.extensions.core.torch_private import dispatch_modes, version_of
-from kernel_loader.integrations.transformers.attention.keywords import is_collecting
+from kernel_loader.integrations.transformers.attention.keywords import (
+    OF_PACKED_CALLS,
+    is_collecting,
+)
 
-_SPECIAL = frozenset({"read_index", "cu_seq_lens_q", "cu_seq_lens_k", "block_indices"})
 _MOST_KINDS, _MOST_LAYOUTS = 8, 1024
 
 _layouts: dict[tuple[Any, ...], tuple[Any, Any]] = {}
@@ -82,7 +84,7 @@ def repeat_of(
     layer: Any, key: Tensor, mask: Any, settings: tuple[Any, ...], others: dict[str, Any]
 ) -> Repeat | None:
     """None for a call that takes more than its tensors and these settings to tell."""
-    if others.get("output_attentions") or not _SPECIAL.isdisjoint(others) or is_collecting():
+    if others.get("output_attentions") or not OF_PACKED_CALLS.isdisjoint(others) or is_collecting():
         return None
     if dispatch_modes() or recording.active or key.is_nested:
         return None

@@ -1,7 +1,7 @@
 """Attention layers, which differ too much to rewrite: each runs its own code, on our parts.
 
 The code gets our rotary embedding in place of its module's. In inference it also gets a stand-in
-for `self`, whose projections of one input are made in one call.
+for `self`, whose projections of one input are made in one call, or whose latents stay as they are.
 """
 
 import dis
@@ -20,6 +20,12 @@ from kernel_loader.integrations.transformers.configs import NAME
 from kernel_loader.integrations.transformers.layers.code import (
     bare_forward,
     turns_halves,
+)
+from kernel_loader.integrations.transformers.layers.latent import (
+    EXPAND,
+    expands_latents,
+    is_a_step,
+    unexpanded,
 )
 from kernel_loader.integrations.transformers.layers.rotary import ROTARY, rotary
 
@@ -40,10 +46,12 @@ def attention_forward(stock: Any) -> tuple[Forward, str] | None:
         scope[ROTARY] = functools.partial(rotary, module, module[ROTARY])
     inputs = next((names for names in _INPUT_PROJECTIONS if _are_joint(names, function)), ())
     inputs = inputs if _leaves_self_alone(stock, function) else ()
-    if not inputs and ROTARY not in scope:
+    is_latent = expands_latents(stock, function) and _leaves_self_alone(stock, function, EXPAND)
+    if not (inputs or is_latent or ROTARY in scope):
         return None
     outputs = [name for name in _OUTPUT_PROJECTIONS if name in words]
     code, first = with_globals(function, scope), function.__code__.co_varnames[1]
+    expand = getattr(stock, EXPAND, None)
 
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         if is_compiling() or not old_keywords.isdisjoint(keywords) or _is_kernelized(self):
@@ -51,9 +59,12 @@ def attention_forward(stock: Any) -> tuple[Forward, str] | None:
         x = args[0] if args else keywords.get(first)
         if inputs and is_plain_inference(x):
             self = _with_projections(self, x, inputs, outputs)
+        elif is_latent and is_a_step(x) and getattr(stock, EXPAND) is expand:
+            self = _with_latents(self, x, outputs)
         return code(self, *args, **keywords)
 
     ops = ["rotary_embedding"] * (ROTARY in scope) + ["linear"] * bool(inputs)
+    ops += ["latent_attention"] * is_latent
     return forward, ", ".join(ops)
 
 
@@ -85,32 +96,44 @@ def _operands(step: dis.Instruction) -> tuple[Any, ...]:
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
-def _leaves_self_alone(stock: type, function: Any) -> bool:
+def _leaves_self_alone(stock: type, function: Any, *harmless: str) -> bool:
     """What the code stored in a stand-in would be lost."""
     code = function.__code__
     methods = {name for name in code.co_names if inspect.isroutine(getattr(stock, name, None))}
     steps = {step.opname for step in dis.get_instructions(code)}
     return not (
-        methods - {*dir(Module)} or code.co_freevars or {"STORE_ATTR", "DELETE_ATTR"} & steps
+        methods - {*dir(Module), *harmless}
+        or code.co_freevars
+        or {"STORE_ATTR", "DELETE_ATTR"} & steps
     )
 
 
 def _with_projections(layer: Any, x: Any, inputs: tuple[str, ...], outputs: list[str]) -> Any:
-    state = layer.__dict__
-    children = state["_modules"]
-    # Another attention function might keep something in the layer.
-    if getattr(state.get("config"), "_attn_implementation_internal", None) != NAME:
+    layers = [layer._modules.get(name) for name in inputs]
+    if not _attends_by_ours(layer) or (results := project(x, layers)) is None:
         return layer
-    layers = [children.get(name) for name in inputs]
-    if (results := project(x, layers)) is None:
+    ready = zip(inputs, layers, results, strict=True)
+    return _stand_in(layer, outputs, {name: _Projected(each, x, out) for name, each, out in ready})
+
+
+def _with_latents(layer: Any, x: Tensor, outputs: list[str]) -> Any:
+    if not _attends_by_ours(layer) or EXPAND in layer.__dict__:
         return layer
+    return _stand_in(layer, outputs, {EXPAND: functools.partial(unexpanded, layer, x.shape[1])})
+
+
+def _attends_by_ours(layer: Any) -> bool:
+    """Another attention function might keep something in the layer."""
+    return getattr(layer.__dict__.get("config"), "_attn_implementation_internal", None) == NAME
+
+
+def _stand_in(layer: Any, outputs: list[str], replaced: dict[str, Any]) -> Any:
     stand_in = object.__new__(type(layer))
     own = stand_in.__dict__
-    own.update(state)
-    for name, child, result in zip(inputs, layers, results, strict=True):
-        own[name] = _Projected(child, x, result)
+    own.update(layer.__dict__)
+    own.update(replaced)
     for name in outputs:
-        if (child := children.get(name)) is not None:
+        if (child := own["_modules"].get(name)) is not None:
             own[name] = _Projected(child, None, None)
     return stand_in
 

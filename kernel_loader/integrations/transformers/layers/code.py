@@ -23,9 +23,9 @@ def turns_halves(rotary: Any) -> bool:
     function = _wrapped_function(rotary)
     if function is None or {*function.__code__.co_names} != _ROTARY_WORDS:
         return False
-    q, cos, sin = _sample()[None], _sample()[:1].cos(), _sample()[1:].sin()
+    q, cos, sin = sample()[None], sample()[:1].cos(), sample()[1:].sin()
     turned = [x * cos + torch.cat((-x[..., 4:], x[..., :4]), -1) * sin for x in (q, q.exp())]
-    return _agrees(lambda: [*rotary(q, q.exp(), cos, sin)], turned)
+    return agrees(lambda: [*rotary(q, q.exp(), cos, sin)], turned)
 
 
 def repeats_angles(kind: type[Module]) -> bool:
@@ -36,7 +36,7 @@ def repeats_angles(kind: type[Module]) -> bool:
     words = {*function.__code__.co_names}
     if "cos" not in words or not words <= _TABLE_WORDS | _PRODUCT_WORDS | _CAST_WORDS:
         return False
-    x, positions = _sample(), torch.arange(6, device="cpu").view(2, 3)
+    x, positions = sample(), torch.arange(6, device="cpu").view(2, 3)
     settings: dict[str, Any] = {"inv_freq": x[0, 0], "attention_scaling": 2.0}
     layer_type = ["some"] * ("layer_type" in inspect.signature(function).parameters)
     if layer_type:
@@ -44,7 +44,7 @@ def repeats_angles(kind: type[Module]) -> bool:
     layer = _stub(kind, settings | {"rope_type": {"some": "default"} if layer_type else "default"})
     angles = (positions[..., None] * x[0, 0]).repeat(1, 1, 2)
     expected = [2 * angles.cos(), 2 * angles.sin()]
-    return _agrees(lambda: [*kind.forward(layer, x, positions, *layer_type)], expected)
+    return agrees(lambda: [*kind.forward(layer, x, positions, *layer_type)], expected)
 
 
 def bare_forward(kind: Any) -> tuple[Any, frozenset[str]]:
@@ -77,7 +77,7 @@ def _wrapped_function(rotary: Any) -> Any:
     return rotary if inspect.isfunction(rotary) else None
 
 
-def _sample() -> Tensor:
+def sample() -> Tensor:
     return (torch.arange(48, dtype=torch.float32, device="cpu") * 1.7).sin().view(2, 3, 8) + 0.4
 
 
@@ -87,7 +87,7 @@ def _stub(kind: type[Module], attributes: dict[str, Any]) -> Module:
     return layer
 
 
-def _agrees(compute: Callable[[], Any], expected: Any) -> bool:
+def agrees(compute: Callable[[], Any], expected: Any) -> bool:
     try:
         with without_autocast("cpu"):
             torch.testing.assert_close(compute(), expected)
