@@ -55,7 +55,11 @@ class _InLayer(QuantizedWeight):
         return self.of(blocks, self.dtype, self._multiplies)
 
     def _values(self) -> Tensor:
-        return self.dequantize().to(self.dtype)
+        if not self._packed.is_cuda:
+            return self.dequantize().to(self.dtype)
+        every = torch.arange(self._plan_key[1], device=self._packed.device)
+        values: Tensor = kernel("quantized_embedding")(every, self._bare())  # with no wait
+        return values.to(self.dtype)
 
     def _outline(self) -> Tensor:
         return self._packed.new_empty((), dtype=self.dtype).expand(self.shape)

@@ -2,9 +2,11 @@
 `grouped_linear` multiplies each expert's rows, and `moe_combine` sums those back."""
 
 from kernel_loader.extensions.core.bases.triton_kernels import TritonKernels
+from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.op import Op, family
 from kernel_loader.extensions.shared.cpu import CpuExtension
 from kernel_loader.extensions.shared.products.libraries import BothProducts
+from kernel_loader.extensions.shared.products.methods import MANY_ROWS, method_of
 
 
 class MoeRouteCpu(CpuExtension):
@@ -29,6 +31,18 @@ class GroupedLinearCpu(BothProducts):
     features = ("backward", "quantized")
 
 
+class GroupedLinearTriton(TritonKernels):
+    name = "grouped_linear_triton"
+    features = ("backward", "quantized")
+    _only_launches = True
+
+    def _torch_has_a_kernel(self, call: Call) -> bool:
+        """With floats, cuBLAS is worth the reference's wait in training, and for many rows."""
+        is_large = "backward" in call.features or method_of(call) == MANY_ROWS
+        is_large |= call.dtype == "float32" and call.size not in ("small", None)
+        return is_large and "quantized" not in call.features
+
+
 class MoeDispatchTriton(TritonKernels):
     name = "moe_dispatch_triton"
     features = ("backward",)
@@ -46,7 +60,9 @@ MOE_COMBINE = Op(
     "moe_combine", [MoeCombineTriton, MoeCombineCpu], **family(__name__, dtype_of="rows")
 )
 GROUPED_LINEAR = Op(
-    "grouped_linear", [GroupedLinearCpu], **family(f"{__name__}.grouped", dtype_of="x")
+    "grouped_linear",
+    [GroupedLinearTriton, GroupedLinearCpu],
+    **family(f"{__name__}.grouped", dtype_of="x"),
 )
 _ROUTE = {"contract": f"{__name__}.route", "samples": f"{__name__}.route_samples"}
 MOE_ROUTE = Op("moe_route", [MoeRouteCpu], **family(__name__, **_ROUTE, dtype_of="logits"))

@@ -78,7 +78,7 @@ def _strided(draw: Draw) -> Arguments:
     return dict(x=x, weights=[draw(17, 9, std=0.2).t()], residual=residual, **norm)
 
 
-def _probe(call: Call) -> Case:
+def _probe(call: Call, rows: int, inputs: int, outputs: int) -> Case:
     gated, formats = "gated" in call.options, call.limit("formats")
     single = {"activation", "residual"} & {*call.options}
     count = len(formats) or len(call.limit("biased")) or (2 if gated or not single else 1)
@@ -86,7 +86,6 @@ def _probe(call: Call) -> Case:
     activation = "silu" if "activation" in call.options else None
     activation, norm = (step or None for step in call.limit("steps") or (activation, norm))
     biased = call.limit("biased") or "biases" in call.options
-    rows, inputs, outputs = probe_sizes(call)
     sizes = [outputs] * 2 if gated else [outputs, 9, 18][:count]
     settings: dict[str, Any] = dict(gated=gated, norm=norm, activation=activation)
     case = layers(
@@ -141,6 +140,6 @@ FUSED_LINEAR.samples(
         Case("strided", _strided),
     ),
     formula=textbook,
-    probe=_probe,
+    probe=lambda call: tuple(_probe(call, *sizes) for sizes in probe_sizes(call)),
     benchmarks=[row for n in (1, 256) for f in (None, "q8_0") for row in _benchmarks(n, f)],
 )

@@ -5,14 +5,14 @@ from torch import Tensor
 from kernel_loader.extensions.ops.fused import triton_kernels as kernels
 from kernel_loader.extensions.ops.fused.contract import NORM_CODES
 from kernel_loader.extensions.shared.blocks.formats import NUMBERS
-from kernel_loader.extensions.shared.products.activations import ACTIVATION_CODES
+from kernel_loader.extensions.shared.products.activations import ACTIVATION_NAMES
 from kernel_loader.extensions.shared.products.methods import FEW_ROWS, LIBRARY
 from kernel_loader.extensions.shared.triton.launch import launch
 from kernel_loader.extensions.shared.triton.products import launches
 from kernel_loader.extensions.shared.triton.rows import coded
 
 _FORMATS = {number: name for name, number in NUMBERS.items()}
-_ACTIVATIONS, _NORMS = [*ACTIVATION_CODES], [*NORM_CODES]
+_NORMS = [*NORM_CODES]
 _BLOCK = 2048
 
 
@@ -35,7 +35,7 @@ def forward(
         for values, number, count, added in given
         if values is not None
     ]
-    x, step, outs = x.contiguous(), _ACTIVATIONS[activation], [out, out_2, out_3]
+    x, step, outs = x.contiguous(), ACTIVATION_NAMES[activation], [out, out_2, out_3]
     residual = _fitting("residual", residual, out.shape)
     gain = _fitting("norm_weight", norm_weight, x.shape[-1:])
     shift = _fitting("norm_bias", norm_bias, x.shape[-1:])
@@ -66,7 +66,7 @@ def _normalized(
     out, inputs = x.new_empty(x.shape), x.shape[-1]
     block = min(1 << (inputs - 1).bit_length(), 2 * _BLOCK)
     arguments = out, x, gain, shift, eps, centered, inputs, block
-    launch(kernels.normalize, (x.numel() // inputs,), x, *arguments, num_warps=4)
+    launch(kernels.normalize, (x.numel() // inputs,), x, *arguments, num_warps=-(-block // 1024))
     return out
 
 

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""The gated activations in Triton. Each activation is x times a fraction that depends on x."""
+"""The gated activations in Triton."""
 
 from types import SimpleNamespace
 
@@ -8,25 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kernel_loader.extensions.shared.triton import tiles
+from kernel_loader.extensions.shared.triton.functions import fraction_and_slope
 from kernel_loader.extensions.shared.triton.launch import launch
 from kernel_loader.extensions.shared.triton.rows import rows_of
 
 _WIDEST = 512  # a row's last tile wastes little
-
-
-@triton.jit
-def _fraction_and_slope(x, KIND: tl.constexpr):
-    if KIND == "silu":
-        fraction = tl.sigmoid(x)
-        slope = fraction * (1.0 - fraction)
-    elif KIND == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        square = tl.minimum(x * x, 1e4)  # long saturated; infinity would make the slope NaN
-        fraction = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * square))
-        slope = fraction * (1.0 - fraction) * (1.5957691216057308 + 0.21406444881780073 * square)
-    else:
-        fraction = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
-    return fraction, slope
 
 
 @triton.jit
@@ -41,7 +27,7 @@ def gated(
     real = (row < height) & (column < width)
     gate = tiles.load_float(Gate, gate_strides, sizes, row, column, real, UNIT)
     factor = tiles.load_float(Up, up_strides, sizes, row, column, real, UNIT)
-    fraction, slope = _fraction_and_slope(gate, KIND)
+    fraction, slope = fraction_and_slope(gate, KIND)
     if GradOut is not None:
         grad = tiles.load_float(GradOut, grad_strides, sizes, row, column, real, UNIT)
         tiles.store(GradGate, width, row, column, grad * factor * (fraction + gate * slope), real)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernel_loader.extensions.core.arguments import INDEX_DTYPES, check_dtype
 from kernel_loader.extensions.core.call import Facts
+from kernel_loader.extensions.core.modes import is_traced
 from kernel_loader.extensions.ops.quantized import QUANTIZED_EMBEDDING
 from kernel_loader.extensions.ops.quantized.contract import quantized
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS, Name
@@ -38,7 +39,8 @@ def _check(ids: Tensor, weight: QuantizedWeight) -> Facts:
     check_dtype("ids", ids, INDEX_DTYPES)
     if weight.device != ids.device:
         raise ValueError(f"weight is on {weight.device}, but ids is on {ids.device}")
-    return Facts(limits={"formats": weight.format, "inputs": weight.shape[1]})
+    width = {} if is_traced() else {"inputs": weight.shape[1]}  # which Triton compiles for
+    return Facts(limits={"formats": weight.format, **width})
 
 
 @QUANTIZED_EMBEDDING.steps

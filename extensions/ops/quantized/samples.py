@@ -10,7 +10,13 @@ from torch import Tensor
 
 from kernel_loader.extensions import builtin_ops
 from kernel_loader.extensions.core.call import Call
-from kernel_loader.extensions.core.checking.case import Arguments, Benchmark, Case, Draw
+from kernel_loader.extensions.core.checking.case import (
+    Arguments,
+    Benchmark,
+    Case,
+    Draw,
+    GpuBenchmark,
+)
 from kernel_loader.extensions.ops.quantized import QUANTIZED_EMBEDDING, QUANTIZED_LINEAR
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
 from kernel_loader.extensions.shared.blocks.samples import random_weight, textbook
@@ -41,10 +47,12 @@ def _odd_rows(draw: Draw) -> Arguments:
     return dict(x=x, weight=random_weight(draw, "q4_0", 40, 64), bias=None)
 
 
-def _probe(call: Call) -> Case:
+def _probe(call: Call) -> tuple[Case, ...]:
     (format,) = call.limit("formats")
-    rows, inputs, outputs = probe_sizes(call)
-    return layer("probe", format, (rows,), inputs, outputs, bias="bias" in call.options)
+    return tuple(
+        layer("probe", format, (rows,), inputs, outputs, bias="bias" in call.options)
+        for rows, inputs, outputs in probe_sizes(call)
+    )
 
 
 def _torch(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[], Tensor]:
@@ -68,6 +76,14 @@ def _benchmark(format: str, rows: int, inputs: int, outputs: int) -> Benchmark:
     )
 
 
+def _on_a_gpu(format: str, rows: int) -> Benchmark:
+    """Large enough that the host's time does not hide the kernel's."""
+    case = layer(f"{format}_{rows}x4096x57344", format, (rows,), 4096, 57344, bias=False)
+    return GpuBenchmark(
+        replace(case, dtypes=("bfloat16",)), {"eager": _torch}, "gpu", tolerance=0.01
+    )
+
+
 _TIMED = ("q8_0", "q4_0", "q4_k", "q6_k")
 QUANTIZED_LINEAR.samples(
     (
@@ -85,6 +101,7 @@ QUANTIZED_LINEAR.samples(
     benchmarks=[
         *(_benchmark(format, 1, 2048, 1 << 17) for format in _TIMED),  # a language model's head
         *(_benchmark(format, 256, 2048, 2048) for format in _TIMED),
+        *(_on_a_gpu(format, rows) for format in _TIMED for rows in (1, 8, 2048)),
     ],
 )
 

@@ -9,8 +9,9 @@ from torch.compiler import is_compiling
 from kernel_loader.extensions.core.arguments import FLOAT_DTYPES, check_dtype
 from kernel_loader.extensions.core.bases import triton_kernels
 from kernel_loader.extensions.core.call import Facts
+from kernel_loader.extensions.core.modes import is_traced
 from kernel_loader.extensions.shared.products.host import product_size, shape_traits
-from kernel_loader.extensions.shared.products.methods import is_wide, method_for
+from kernel_loader.extensions.shared.products.methods import grouped_method, is_wide, method_for
 
 
 def check_projection(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -41,8 +42,20 @@ def product_facts(x: Tensor, weight: Tensor) -> Facts:
 
 def kernel_limits(x: Tensor, weights: Sequence[Any]) -> dict[str, Any]:
     """What selects the code of our Triton kernels, so that the first-use check tries that code."""
-    if is_compiling() or (x.is_cpu and not triton_kernels.is_interpreted()):
+    if not _may_run_triton(x):
         return {}
     floats = [weight for weight in weights if isinstance(weight, Tensor)]
     wide = is_wide([weight.shape[0] for weight in weights])
     return {"methods": method_for(x, floats), "inputs": int(x.shape[-1]), "wide": wide}
+
+
+def grouped_limits(x: Tensor, experts: int, activation: str | None) -> dict[str, Any]:
+    """As `kernel_limits`, for a stack of weights."""
+    if not _may_run_triton(x):
+        return {}
+    return {"methods": grouped_method(x, experts), "inputs": x.shape[1], "steps": activation or ""}
+
+
+def _may_run_triton(x: Tensor) -> bool:
+    """On sizes that are known now."""
+    return not is_traced() and (not x.is_cpu or triton_kernels.is_interpreted())

@@ -26,12 +26,16 @@ def few_rows(
             Rows = tl.multiple_of(Rows, (16, 16, 16))
         Rows += tl.minimum(own // 2, last) * LAYOUT.stride
     IS_EVEN: tl.constexpr = LAYOUT.width % (PARTS * STEP) == 0 and LAYOUT.inputs % LAYOUT.width == 0
-    total = tl.zeros((PARTS, TILE, ROWS), tl.float32)
+    if PARTS == 1:  # with a third dimension, each warp would take a whole part
+        total = tl.zeros((TILE, ROWS), tl.float32)
+    else:
+        total = tl.zeros((PARTS, TILE, ROWS), tl.float32)
+    parts = tl.arange(0, PARTS)[:, None, None] * STEP
+    columns = parts + tl.arange(0, STEP)[None, None, :]
+    Stored = Rows + columns * LAYOUT.step
     for first in range(0, LAYOUT.width, PARTS * STEP):
-        starts = (first + tl.arange(0, PARTS) * STEP)[:, None, None]
-        columns = starts + tl.arange(0, STEP)[None, None, :]
-        Stored = Rows + starts * LAYOUT.step + tl.arange(0, STEP)[None, None, :] * LAYOUT.step
-        stored = tl.load(Stored, (columns < LAYOUT.width) | IS_EVEN, 0)
+        starts, real = first + parts, (first + columns < LAYOUT.width) | IS_EVEN
+        stored = tl.load(Stored + first * LAYOUT.step, real, 0)
         if LAYOUT.low_bits == 4:
             total = _added(total, stored & 15, X, tokens, Rows, starts, 0, LAYOUT, IS_EVEN)
             total = _added(
@@ -39,7 +43,9 @@ def few_rows(
             )
         else:
             total = _added(total, stored, X, tokens, Rows, starts, 0, LAYOUT, IS_EVEN)
-    return tl.sum(total, 0).trans()
+    if PARTS > 1:
+        total = tl.sum(total, 0)
+    return total.trans()
 
 
 @triton.jit
@@ -51,8 +57,10 @@ def _added(
     TILE: tl.constexpr = stored.shape[1]
     STEP: tl.constexpr = stored.shape[2]
     END: tl.constexpr = LAYOUT.inputs if START > 0 else LAYOUT.width
-    own = tl.arange(0, total.shape[2])[None, None, :]
+    own = tl.arange(0, total.shape[len(total.shape) - 1])
     columns = START + starts + tl.arange(0, STEP)[None, :, None]
+    if PARTS == 1:
+        columns = START + starts.reshape(1, 1) + tl.arange(0, STEP)[:, None]
     x = tl.load(X + own * LAYOUT.inputs + columns, (own < tokens) & ((columns < END) | IS_EVEN), 0)
     values = stored
     if LAYOUT.format != "floats":
@@ -61,4 +69,6 @@ def _added(
         real = (groups < END // LAYOUT.group) | IS_EVEN
         codes = stored.reshape(PARTS, TILE, GROUPS, LAYOUT.group)
         values = values_of(codes, Rows, groups, real, LAYOUT, x.dtype).reshape(PARTS, TILE, STEP)
+    if PARTS == 1:
+        values = values.reshape(TILE, STEP)
     return tl.dot(values, x, total)

@@ -31,7 +31,7 @@ def one_row(X, Gain, W, Up, last, LAYOUT: tl.constexpr, TILE: tl.constexpr, RUNS
             real = (columns < LAYOUT.width) | IS_EVEN
             values = _of_tile(W, Up, last, columns, real, "floats", LAYOUT, TILE)
             x = _gained(X, Gain, runs, LAYOUT.inputs, RUN, IS_EVEN)
-            total += tl.sum(values.to(tl.float32) * x[:, :, None], 1)
+            total += tl.sum(_widened(values) * x[:, :, None], 1)
         else:
             places = runs[:, None] * 4 + tl.arange(0, 4)[None, :]
             real = (places < LAYOUT.width // 4) | IS_EVEN
@@ -99,6 +99,16 @@ def _sums(
 
 
 @triton.jit
+def _widened(floats):
+    """By its bits, a bfloat16 takes one instruction in place of two."""
+    if floats.dtype == tl.bfloat16:
+        wide = (floats.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = floats.to(tl.float32)
+    return wide
+
+
+@triton.jit
 def _gained(X, Gain, runs, END: tl.constexpr, RUN: tl.constexpr, IS_EVEN: tl.constexpr):
     x = _run_of(X, runs * RUN, END, RUN, IS_EVEN)
     if Gain is not None:
@@ -113,7 +123,7 @@ def _run_of(Vector, starts, END: tl.constexpr, RUN: tl.constexpr, IS_EVEN: tl.co
     pieces = ()
     for FIRST in tl.static_range(0, RUN, PIECE):
         columns = starts[:, None] + FIRST + tl.arange(0, PIECE)[None, :]
-        pieces += (tl.load(Vector + columns, (columns < END) | IS_EVEN, 0).to(tl.float32),)
+        pieces += (_widened(tl.load(Vector + columns, (columns < END) | IS_EVEN, 0)),)
     run = _stacked(pieces).reshape(starts.shape[0], PIECE, RUN // PIECE)
     return run.permute(0, 2, 1).reshape(starts.shape[0], RUN)
 
@@ -140,8 +150,8 @@ def _of_tile(
 def _of_row(W, ROW: tl.constexpr, last, places, real, NAME: tl.constexpr, LAYOUT: tl.constexpr):
     """Floats repeat their `last` row. Planes need not, as they fill their last panel."""
     if NAME == "floats":
-        Row = W + tl.minimum(last, ROW) * LAYOUT.stride
-        found = tl.load(Row + places * LAYOUT.step, real, 0, eviction_policy="evict_first")
+        offsets = tl.minimum(last, ROW) * LAYOUT.stride + places * LAYOUT.step
+        found = tl.load(W + offsets, real, 0, eviction_policy="evict_first")
     elif NAME == "words":
         Words = (W + ROW * LAYOUT.stride).to(tl.pointer_type(tl.uint32))
         found = tl.load(Words + places, real, 0, eviction_policy="evict_first")

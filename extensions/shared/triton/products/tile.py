@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from kernel_loader.extensions.shared.triton.functions import fraction_and_slope
 from kernel_loader.extensions.shared.triton.products.few_rows import few_rows
 from kernel_loader.extensions.shared.triton.products.one_row import one_row
 
@@ -66,10 +67,6 @@ def _biased(y, Bias, columns, real):
 def activated(y, ACTIVATION: tl.constexpr):
     if ACTIVATION == "relu":
         y = tl.where(y < 0, 0.0, y)
-    elif ACTIVATION == "silu":
-        y *= tl.sigmoid(y)
-    elif ACTIVATION == "gelu":
-        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-    elif ACTIVATION == "gelu_tanh":
-        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    elif ACTIVATION is not None:
+        y *= fraction_and_slope(y, "tanh" if ACTIVATION == "gelu_tanh" else ACTIVATION)[0]
     return y

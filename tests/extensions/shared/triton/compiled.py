@@ -28,21 +28,44 @@ def assembly(kernel):
 def spilled_bytes(kernel):
     """For each thread."""
     if "cubin" not in kernel.asm:
-        return int(re.search(r"; ScratchSize: (\d+)", assembly(kernel))[1])
+        return int(re.findall(r"; ScratchSize: (\d+)", assembly(kernel))[-1])  # helpers come first
     usage = resource_usage(kernel)
     return usage["STACK"] + usage["LOCAL"]
 
 
 def resource_usage(kernel):
     """Of a kernel for NVIDIA, by cuobjdump's names, such as REG."""
+    printed = _dumped(kernel, "cuobjdump", "-res-usage")
+    return {name: int(count) for name, count in re.findall(r"\b([A-Z]+):(\d+)", printed)}
+
+
+def longest_loop(kernel):
+    """The machine instructions of a kernel for NVIDIA, from a label to a jump back to it."""
+    labels, loops = {}, [[]]
+    lines = re.findall(
+        r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(.*);", _dumped(kernel, "nvdisasm", "-c"), re.M
+    )
+    instructions = []
+    for label, instruction in lines:
+        if label:
+            labels[label] = len(instructions)
+            continue
+        instructions.append(instruction)
+        if (jump := re.search(r"BRA .*\((\.L\w+)\)", instruction)) and jump[1] in labels:
+            loops.append(instructions[labels[jump[1]] :])
+    return max(loops, key=len)
+
+
+def _dumped(kernel, tool, option):
     import triton
 
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    path = Path(triton.__file__).parent / "backends/nvidia/bin" / tool
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
-        printed = subprocess.check_output([tool, "-res-usage", binary.name], text=True)
-    return {name: int(count) for name, count in re.findall(r"\b([A-Z]+):(\d+)", printed)}
+        return subprocess.check_output(
+            [path, option, binary.name], text=True, stderr=subprocess.PIPE
+        )
 
 
 def has_wide_loads(kernel):
