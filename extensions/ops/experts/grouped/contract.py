@@ -21,7 +21,7 @@ from kernel_loader.extensions.core.modes import can_read, is_traced, wants_grad
 from kernel_loader.extensions.core.torch_private import functorch_active, jit_tracing
 from kernel_loader.extensions.ops.experts import GROUPED_LINEAR
 from kernel_loader.extensions.runtime.launcher import only_passes_on
-from kernel_loader.extensions.shared.blocks.formats import NUMBERS, PANEL_ROWS
+from kernel_loader.extensions.shared.blocks.formats import FORMATS, NUMBERS, PANEL_ROWS
 from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products.activations import (
@@ -189,17 +189,21 @@ def _out(
 
 
 @GROUPED_LINEAR.outputs("grad", of="backward")
-def _grad(grad_out: Tensor, x: Tensor, weight: Tensor, offsets: Tensor, format: int) -> Tensor:
+def _grad(
+    grad_out: Tensor, x: Tensor | None, weight: Tensor, offsets: Tensor, format: int
+) -> Tensor:
     """That of a float weight, or else that of x."""
-    like = weight if format == FLOATS else x
-    return like.new_empty(like.shape)
+    if format == FLOATS:
+        return weight.new_empty(weight.shape)
+    inputs = weight.shape[1] * FORMATS[[*NUMBERS][format]].values
+    return grad_out.new_empty((grad_out.shape[0], inputs))
 
 
-@GROUPED_LINEAR.gradient
+@GROUPED_LINEAR.gradient(saved_only_for={"x": ["weight"]})
 def _gradient(
     kernels: Any,
     grad_out: Tensor,
-    x: Tensor,
+    x: Tensor | None,
     weight: Tensor,
     offsets: Tensor,
     format: int,
@@ -214,10 +218,14 @@ def _gradient(
     found = {}
     if wants_bias:
         sums = grad_out.new_zeros((offsets.shape[0], grad_out.shape[1]), dtype=torch.float32)
-        found["bias"] = sums.index_add(0, expert_of_each(x, offsets), grad_out.float())[:-1]
+        found["bias"] = sums.index_add(0, expert_of_each(grad_out, offsets), grad_out.float())[:-1]
     if wants_x and format == FLOATS:
         (found["x"],) = kernels.forward(grad_out, weight.mT, offsets, None, format, 0, False)
-    if wants_weight or (wants_x and format != FLOATS):
+    if wants_weight and x is not None and torch.is_grad_enabled():  # for a second derivative
+        owners = expert_of_each(x, offsets)[:, None]
+        masks = (owners == expert for expert in range(weight.shape[0]))
+        found["weight"] = torch.stack([grad_out.where(m, 0).t() @ x.where(m, 0) for m in masks])
+    elif wants_weight or (wants_x and format != FLOATS):
         name = "weight" if wants_weight else "x"
         (found[name],) = kernels.backward(grad_out, x, weight, offsets, format)
     return found

@@ -25,7 +25,7 @@ class Products:
     def backward(
         self,
         grad_out: Tensor,
-        x: Tensor,
+        x: Tensor | None,
         weight: Tensor,
         offsets: Tensor,
         format: int,
@@ -35,10 +35,12 @@ class Products:
         panels = len(weight) // experts
         for expert in range(experts):
             rows = slice(start, start := start + counts.get(expert, 0))
-            if format == FLOATS:
+            if x is not None and format == FLOATS:
                 self._floats.forward(grad_out[rows].t(), x[rows].t(), None, grad[expert])
             elif expert in counts:
                 packed = weight[expert * panels : (expert + 1) * panels]
-                grad[rows] = gradient_of_x(self._blocks, grad_out[rows], packed, format, x.shape[1])
+                grad[rows] = gradient_of_x(
+                    self._blocks, grad_out[rows], packed, format, grad.shape[1]
+                )
         if format != FLOATS:
             grad[start:] = 0

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from kernel_loader import KernelLoader, QuantizedWeight
 from kernel_loader.extensions.core.checking.case import KERNEL_DTYPES
-from kernel_loader.extensions.ops.experts.grouped.samples import experts
+from kernel_loader.extensions.ops.experts.grouped.samples import experts, textbook
 from tests.support.conformance import assert_conforms
 
 
@@ -48,6 +48,19 @@ def test_threads_do_not_change_the_bits(counts, format):
     finally:
         torch.set_num_threads(before)
     assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
+
+
+def test_second_derivatives():
+    case = experts("twice", [2, 0, 3], 5, 6, bias=True, spare=1, activation="silu", gated=True)
+
+    def derivatives(function, dtype):
+        arguments = case.arguments(dtype)
+        leaves = [arguments[name].requires_grad_() for name in case.grad]
+        firsts = torch.autograd.grad(function(**arguments).sin().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(first.sin().sum() for first in firsts), leaves)
+
+    got, want = derivatives(load("cpu"), "float32"), derivatives(textbook, "float64")
+    torch.testing.assert_close(got, want, check_dtype=False, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("offsets", [[1, 2, 3], [0, 2, 1], [0, 1, 4], [0, -1, 3], [0, 2**62, 3]])
