@@ -35,7 +35,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         without_autocast("cpu"),
         without_autocast(device.type),
         _with_math_attention(),
-        _allowing_waits(),
+        allowing_waits(),
         _keeping_random_state(device),
     ):
         yield
@@ -60,7 +60,7 @@ def _with_math_attention() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _allowing_waits() -> Iterator[None]:
+def allowing_waits() -> Iterator[None]:
     """Comparing results waits for the GPU, which the sync debug mode would call a fault."""
     with contextlib.ExitStack() as restore:
         if torch.cuda.is_initialized() and (mode := torch.cuda.get_sync_debug_mode()):

@@ -72,6 +72,11 @@ tree_map_only = _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 path_text = _pytree.keystr
 
+
+def children_of(structure: Any) -> list[Any]:
+    return [*(structure.children() if hasattr(structure, "children") else structure.children_specs)]
+
+
 # Modes, tracers and transforms.
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -260,6 +265,9 @@ sdp_priority_order: Callable[[], list[int]] = getattr(_core, "_get_sdp_priority_
 
 # Graphs.
 
+# As `torch.cuda.current_device` and `current_stream`, which take a dozen calls in Python.
+current_gpu: Any = getattr(_core, "_cuda_getDevice", None)
+current_stream_of: Any = getattr(_core, "_cuda_getCurrentRawStream", None)
 _SETTINGS = """
     _get_cublas_allow_fp16_reduced_precision_reduction _get_cublas_allow_fp16_accumulation
     _get_cublas_allow_bf16_reduced_precision_reduction _get_cudnn_enabled _get_cudnn_deterministic

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernel_loader._replay.tape import NotReplayableError
 
 CONSTANT_TYPES = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
+_OWN_KEYS = CONSTANT_TYPES - {float}
 _MOST_ITEMS = 256
 _CPU = torch.device("cpu")
 
@@ -65,6 +66,10 @@ def key_of(value: Any, tensors: list[Tensor]) -> Any:
     if kind in (tuple, list) and len(value) <= _MOST_ITEMS:
         return kind, *[key_of(item, tensors) for item in value]
     if kind is dict and len(value) <= _MOST_ITEMS:
-        return kind, *value, *[key_of(item, tensors) for item in value.values()]
+        keys = [  # most keywords are constants, which then need no call
+            (type(item), item) if type(item) in _OWN_KEYS else key_of(item, tensors)
+            for item in value.values()
+        ]
+        return kind, *value, *keys
     what = "a tensor that is not a plain one" if isinstance(value, Tensor) else None
     raise NotReplayableError(f"it is given {what or f'a {kind.__name__}'}")

@@ -1,12 +1,13 @@
 """A tape's steps as a graph may hold them: none waits for the device, and few are left."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernel_loader._replay.joining import joined
+from kernel_loader._replay.results import returning
 from kernel_loader._replay.schedule import needed_steps, returned_by
 from kernel_loader._replay.tape import (
     HELD,
@@ -19,7 +20,8 @@ from kernel_loader._replay.tape import (
     View,
     viewed,
 )
-from kernel_loader.extensions.core.torch_private import tree_leaves, tree_unflatten
+from kernel_loader.extensions.core.generated import Constants, define
+from kernel_loader.extensions.core.torch_private import tree_leaves
 
 # Another library's operator may keep a state on the host, or talk to other processes.
 _NAMESPACES = ("aten", "kernel_loader", "flash_attn", "flash_attn_3")
@@ -38,6 +40,7 @@ class DeviceSteps:
         self._returned = sorted(b for b in returned if tape.buffers[b].kind == MADE)
         if any(_has_gaps(tape.buffers[buffer].whole) for buffer in self._returned):
             raise NotReplayableError("it returns a tensor that has gaps")
+        self.result = self._result()
         last = {b: i for i, step in enumerate(self.steps) for b in (*step.reads, *step.writes)}
         self._ending: list[list[int]] = [[] for _ in self.steps]
         for buffer in last.keys() - returned:
@@ -82,14 +85,20 @@ class DeviceSteps:
         finally:
             tensors.clear()  # `real` holds itself, and so would hold these until a collection
 
-    def result(self, inputs: Sequence[Tensor], made: Sequence[Tensor]) -> Any:
-        tensors, leaves = dict(zip(self._returned, made, strict=True)), []
+    def _result(self) -> Callable[[Sequence[Tensor], Sequence[Tensor]], Any]:
+        """A function from the inputs and the new tensors to what the pass returns."""
+        known, leaves = Constants(), []
         for leaf in self._tape.outputs:
-            if type(leaf) is View:
-                kind, place, *_ = self._tape.buffers[leaf.buffer]
-                leaf = self._part(tensors[leaf.buffer] if kind == MADE else inputs[place], leaf)
-            leaves.append(leaf)
-        return tree_unflatten(leaves, self._tape.structure)
+            if type(leaf) is not View:
+                leaves.append(known.name(leaf))
+                continue
+            kind, place, whole, _ = self._tape.buffers[leaf.buffer]
+            own = (
+                f"made[{self._returned.index(leaf.buffer)}]" if kind == MADE else f"inputs[{place}]"
+            )
+            leaves.append(own if leaf == whole else f"viewed({own}, {known.name(leaf)})")
+        line = returning(leaves, self._tape.structure, known)
+        return define("result", "inputs, made", [line], viewed=viewed, **known)
 
     def _part(self, whole: Tensor, view: View) -> Tensor:
         return whole if view == self._tape.buffers[view.buffer].whole else viewed(whole, view)

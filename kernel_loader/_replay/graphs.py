@@ -15,6 +15,7 @@ from kernel_loader._replay.device_steps import DeviceSteps
 from kernel_loader._replay.tape import STEP_BYTES, NotReplayableError, Tape
 from kernel_loader._replay.trial import ANOTHER_RESULT, is_close, put_back
 from kernel_loader.extensions.core.generated import MISS
+from kernel_loader.extensions.core.torch_private import current_gpu, current_stream_of
 
 _MOST_GRAPHS = 4
 # Of the eager call's time. Other calls share the graph, and may have less to compute.
@@ -26,10 +27,13 @@ class Graphs:
 
     def __init__(self, tape: Tape, given: Pass) -> None:
         self._steps, self._device = DeviceSteps(tape, given.device), given.device
-        self._states, self._check = given.states, Guard(given.tensors).check
+        self._states = given.states
+        # The key of the call has the layouts of its other tensors.
+        self._check: Any = Guard(given.tensors[: given.states]).check
+        if given.states and not self._check:
+            raise NotReplayableError("its state cannot be compared")
         self._needs = self._steps.peak_bytes + sum(t.nbytes for t in given.tensors[given.states :])
         require_room(given.device, self._needs)
-        self._current_stream = api_of(given.device).current_stream
         self._graphs: dict[Any, Graph] = {}
         self._on_trial: tuple[Any, Graph, float] | None = None
         self.nbytes = STEP_BYTES * len(tape.steps)
@@ -37,7 +41,7 @@ class Graphs:
     def run(self, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Any:
         """MISS, with nothing written, unless a graph has passed its trial for this call."""
         graph = self._graphs.get(self._place_of(inputs))
-        if graph is None or not (self._check and self._check(*inputs)):
+        if graph is None or (self._states and not self._check(*inputs[: self._states])):
             return MISS
         made = graph.run(inputs[self._states :])
         return MISS if made is None else self._steps.result(inputs, made)
@@ -45,7 +49,7 @@ class Graphs:
     def first_run(self, given: Pass, held: Sequence[Tensor]) -> Any:
         """Captures a graph, which serves no other call yet. Raises `NotReplayableError`."""
         states, inputs = given.tensors[: self._states], given.tensors[self._states :]
-        if not (self._check and self._check(*given.tensors)):
+        if states and not self._check(*states):
             raise NotReplayableError("its state is not laid out as it was")
         try:
             own = [t.new_empty_strided(t.shape, t.stride()).copy_(t) for t in inputs]
@@ -83,10 +87,11 @@ class Graphs:
         self._graphs = {}
 
     def _place_of(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-        return self._current_stream(self._device), *map(Tensor.data_ptr, inputs[: self._states])
+        stream = current_stream_of(self._device.index)
+        return stream, *map(Tensor.data_ptr, inputs[: self._states])
 
     def _wait(self) -> None:
-        self._current_stream(self._device).synchronize()
+        api_of(self._device).current_stream(self._device).synchronize()
 
 
 def may_launch(device: torch.device) -> bool:
@@ -94,7 +99,7 @@ def may_launch(device: torch.device) -> bool:
     api = api_of(device)
     if torch.is_autocast_enabled(device.type) or api.is_current_stream_capturing():
         return False
-    if api.current_device() == device.index:
+    if current_gpu() == device.index:
         return True
     with api.device(device):
         return not api.is_current_stream_capturing()

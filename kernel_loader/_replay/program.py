@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kernel_loader._dispatch.guard import Guard
 from kernel_loader._replay.arguments import Pass
+from kernel_loader._replay.results import returning
 from kernel_loader._replay.schedule import arena_layout, returned_by, schedule
 from kernel_loader._replay.tape import (
     HELD,
@@ -29,7 +30,7 @@ from kernel_loader._replay.tape import (
 )
 from kernel_loader._replay.trial import ANOTHER_RESULT, is_same
 from kernel_loader.extensions.core.generated import MISS, Constants, define
-from kernel_loader.extensions.core.torch_private import empty_strided_cpu, tree_unflatten
+from kernel_loader.extensions.core.torch_private import empty_strided_cpu
 from kernel_loader.extensions.shared.runner.steps import Place, Steps, library
 
 _ABSOLUTE, _ARENA, _FIRST_INPUT = range(3)  # in a run's table of addresses
@@ -111,8 +112,7 @@ class _Writer:
         leaves = (
             names[each] if type(each) is View else self._constant(each) for each in tape.outputs
         )
-        rebuild, structure = self._constant(tree_unflatten), self._constant(tape.structure)
-        self.lines.append(f"return {rebuild}([{', '.join(leaves)}], {structure})")
+        self.lines.append(returning([*leaves], tape.structure, self.constants))
 
     def _by_torch(self, run: Sequence[Any], ending: set[int]) -> None:
         last = {b: i for i, step in enumerate(run) for b in (*step.reads, *step.writes)}

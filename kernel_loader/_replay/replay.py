@@ -5,6 +5,7 @@ import functools
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ from kernel_loader._replay.trial import ANOTHER_RESULT, is_same, put_back
 from kernel_loader._replay.trust import require_no_hooks, require_tested_code
 from kernel_loader._stored import stored
 from kernel_loader.extensions.core.generated import MISS
+from kernel_loader.extensions.core.isolation import allowing_waits
 from kernel_loader.extensions.core.modes import is_unobserved, watcher
 from kernel_loader.extensions.core.refusal import RefusalError
 from kernel_loader.extensions.core.torch_private import (
@@ -86,6 +88,8 @@ class Replay:
         self.obstacle: str | None = None  # the latest
         self.shelf = Shelf()
         self._holds_graphs = False
+        self._companion: Replay | None = None
+        self._weights: Any = None  # a weak reference, which tells when they leave the GPU
         self._credit, self._layers, self._sources = ALLOWANCE, 0, 0
         # Replaced as one, since a program is right only while its snapshot holds.
         self._known: tuple[Snapshot | None, dict[Any, _Shape]] = None, {}
@@ -100,6 +104,11 @@ class Replay:
         snapshot, shapes = self._known
         current = [*shapes.values()] if snapshot and snapshot.holds(model) else []
         return [program for shape in current for program in shape.programs]
+
+    def companion(self) -> "Replay":
+        """For work of ours between the model's passes, whose graphs go when these do."""
+        self._companion, self._holds_graphs = self._companion or Replay(any_code=True), True
+        return self._companion
 
     def check(self, model: Module) -> Snapshot:
         """Raises `NotReplayableError` if no call of the model could be replayed."""
@@ -156,8 +165,8 @@ class Replay:
         return self._unreplayed(model, given, key, shape or self._new_shape(key, on_gpu))
 
     def _release(self) -> None:
-        """Training needs the memory more."""
-        self._holds_graphs = False
+        """For a model that trains, or whose weights have moved. Its tapes stay."""
+        self._holds_graphs, self._companion = False, None
         self.shelf.clear()
         for shape in [*self._known[1].values()]:
             for program in shape.programs:
@@ -211,7 +220,10 @@ class Replay:
         try:
             if derives and (derived := self._derived(model, key, shape)):
                 return self._try_derived(given, shape, *derived)
-            return self._learn(model, given, key, shape) if is_due else self._eagerly(given, shape)
+            if not is_due:
+                return self._eagerly(given, shape)
+            with allowing_waits():
+                return self._learn(model, given, key, shape)
         finally:
             self._credit -= max(time.perf_counter() - start - shape.seconds, 0)
             self._learning.release()
@@ -294,6 +306,10 @@ class Replay:
             shape.programs, shape.tapes, shape.on_trial, shape.source = (), [], None, None
             self._known = None, {**shapes, key: shape}
             self._known = (snapshot := self.check(model)), self._known[1]
+        if shape.on_gpu and (weight := next(model.parameters(), None)) is not None:
+            release = weakref.WeakMethod(self._release)
+            self._weights = weakref.ref(weight.untyped_storage(), lambda _: (release() or bool)())
+        self._holds_graphs |= shape.on_gpu
         return snapshot
 
     def _keep(
@@ -348,7 +364,6 @@ class Replay:
         return result
 
     def _accept(self, shape: _Shape, program: Program | Graphs) -> None:
-        self._holds_graphs |= shape.on_gpu
         if program not in shape.programs:
             self._make_room(program.nbytes)
             shape.programs += (program,)

@@ -27,7 +27,7 @@ class Shelf:
     def take(
         self, slot: Hashable, shape: tuple[int, ...], like: Tensor, siblings: int
     ) -> Tensor | None:
-        """Zeros. None if memory is too short for `siblings` such tensors, which it may be asked."""
+        """Zeros. None if memory is too short for `siblings` such tensors, as a model needs."""
         device, nbytes = like.device, math.prod(shape) * like.itemsize
         # Work that is still queued on the memory is in this stream, and so comes first.
         key = slot, nbytes, api_of(device).current_stream(device)
@@ -46,13 +46,14 @@ class Shelf:
             if siblings * nbytes <= most and len(alike) < _MOST_ALIKE:
                 alike.append(made.untyped_storage())
                 self.nbytes += nbytes
-            while self.nbytes > most:
-                self.nbytes -= sum(s.nbytes() for s in self._kept.pop(next(iter(self._kept))))
+            for oldest in [*self._kept] if self.nbytes > most else ():
+                if self.nbytes > most:
+                    self.nbytes -= sum(each.nbytes() for each in self._kept.pop(oldest, ()))
             return made
 
     def clear(self) -> None:
-        with self._lock:
-            self._kept, self.nbytes = {}, 0
+        """It takes no lock, since a finalizer may call it within `take`."""
+        self._kept, self.nbytes = {}, 0
 
 
 def _is_spare(device: torch.device, nbytes: int) -> bool:

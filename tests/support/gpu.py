@@ -97,7 +97,7 @@ class _Graph(Operators):
         self._random.is_locked = False
         self.pool.graphs.add(self)
         self.gpu.captures += 1
-        self.gpu.reserved += max(each.nbytes for each in self.made)
+        self.gpu.reserved += max([0, *(each.nbytes for each in self.made)])
         for each in self.made:
             _spoil(each)
 
@@ -149,8 +149,8 @@ class _Thread(threading.local):
 class _Event:
     """The host sees a copy that did not block only once it has waited for a later event."""
 
-    def __init__(self, gpu):
-        self._gpu, self._copies = gpu, []
+    def __init__(self, **options):
+        self._copies = []
 
     def record(self):
         self._copies, self._gpu.copies = self._gpu.copies, []
@@ -234,7 +234,6 @@ class Gpu:
             Stream=Stream,
             stream=self.stream,
             current_stream=self.current_stream,
-            current_device=lambda: None,
             device=contextlib.nullcontext,
             graph_pool_handle=self.graph_pool_handle,
             default_generators=[self.generator],
@@ -253,7 +252,8 @@ def as_gpu():
     with (
         as_accelerator(),
         mock.patch.multiple(torch.cpu, create=True, **gpu._api()),
-        mock.patch.object(torch, "Event", lambda **_: _Event(gpu)),
+        mock.patch.object(torch, "Event", type("Event", (_Event,), {"_gpu": gpu})),
+        mock.patch.multiple(graphs, current_gpu=lambda: None, current_stream_of=gpu.current_stream),
         mock.patch.object(Tensor, "copy_", gpu._copy()),
         mock.patch.multiple(capture, _broken=[], _pools=weakref.WeakSet()),
         mock.patch.object(graphs, "_SLOWEST", 1e9),  # a stand-in is slow

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 from torch.nn import Module
+from transformers.modeling_utils import ModuleUtilsMixin
 
 from kernel_loader._patching.routing import BOUND_FORWARDS
 from kernel_loader._replay.snapshot import REPLAY
@@ -74,10 +75,24 @@ def _wrapped_class(stock: Any) -> Any:
     members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     forward = _skipping_padding(stock, _forward(stock))
     members.update(forward=forward, _stock_model_class=stock, __reduce_ex__=_reduce)
+    if inspect.getattr_static(stock, "device", None) is vars(ModuleUtilsMixin).get("device", ()):
+        members["device"] = property(_device)
     generate = inspect.unwrap(getattr(stock, "generate", object))
     if "_attn_implementation" in getattr(getattr(generate, "__code__", None), "co_names", ()):
         members["generate"] = _generate(stock)
     return type(stock)(stock.__name__, (stock,), members)
+
+
+def _device(model: Any) -> Any:
+    """That of its first parameter. `generate` asks twice for each token, at 20 calls each."""
+    waiting = [] if is_compiling() else [model]
+    while waiting:
+        if (module := waiting.pop()) is not None:
+            for parameter in module._parameters.values():
+                if parameter is not None:
+                    return parameter.device
+            waiting += reversed(module._modules.values())
+    return ModuleUtilsMixin.device.fget(model)
 
 
 def _forward(stock: Any) -> Callable[..., Any]:

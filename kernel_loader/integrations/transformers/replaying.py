@@ -19,7 +19,7 @@ if is_tested():
 @functools.cache
 def adapter() -> Adapter | None:
     with steps_aside("passes are not replayed"):
-        from kernel_loader.integrations.transformers.generate.steps import adapt
+        from kernel_loader.integrations.transformers.passes import adapt
 
         return adapt
     return None

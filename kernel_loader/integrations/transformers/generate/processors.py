@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process as stock
 
+from kernel_loader.extensions.core.waiting import is_on_host
 from kernel_loader.integrations.transformers.probing import require
 
 # The op's own order. A ban commutes with the steps before the filters.
@@ -40,9 +41,9 @@ class Settings:
         if isinstance(ignored, int):
             history = history[:, ignored:]
         elif ignored is not None:
-            if not ignored.is_cpu or ignored.shape != history.shape[:1]:
+            if ignored.device != history.device or ignored.shape != history.shape[:1]:
                 return False
-            if any(ignored.tolist()):
+            if not is_on_host(ignored) or any(ignored.tolist()):
                 places = torch.arange(self.length, device=history.device)
                 history = history.masked_fill(places < ignored[:, None], -1)
         self.arguments["history"] = history

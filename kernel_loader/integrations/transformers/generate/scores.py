@@ -9,12 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernel_loader._dispatch.ops import kernel
+from kernel_loader._replay.buckets import padded
+from kernel_loader._replay.replay import Replay
 from kernel_loader.extensions.core.torch_private import tree_map_only
 from kernel_loader.integrations.transformers.generate.processors import Settings
 
 _ALONG_ROWS = {"dim": -1}
 _SOFTMAX_OF_ROWS = {"dim": -1, "_stacklevel": 3, "dtype": None}
 _ONE_SAMPLE = {"num_samples": 1}
+_LEAST_HISTORY = 1024
+_NO_MODEL = torch.nn.Module()
 
 
 class Pending(Tensor):
@@ -27,16 +31,20 @@ class Pending(Tensor):
     _logits: Tensor
     _settings: Settings | None  # None once other code has had the values, which it may change
     _compute: Callable[[], Tensor]
+    _replay: Replay | None  # which runs the op as a graph
     _is_softmax: bool
 
     @staticmethod
     def of(
-        logits: Tensor, settings: Settings, compute: Callable[[], Tensor], is_softmax: bool = False
+        logits: Tensor,
+        settings: Settings,
+        compute: Callable[[], Tensor],
+        replay: Replay | None = None,
+        is_softmax: bool = False,
     ) -> "Pending":
         pending = logits.as_subclass(Pending)
-        vars(pending).update(
-            _logits=logits, _settings=settings, _compute=compute, _is_softmax=is_softmax
-        )
+        vars(pending).update(_logits=logits, _settings=settings, _compute=compute)
+        vars(pending).update(_replay=replay, _is_softmax=is_softmax)
         return pending
 
     @functools.cached_property
@@ -57,18 +65,18 @@ class Pending(Tensor):
         return self.computed
 
     def _shortcut(self, func: Any, keywords: Any) -> Tensor | None:
-        logits, settings = self._logits, self._settings
+        logits, settings, replay = self._logits, self._settings, self._replay
         if settings is None:
             return None
         if self._is_softmax:
             if func is torch.multinomial and keywords == _ONE_SAMPLE:
                 uniform = torch.rand(logits.shape[0], dtype=torch.float64, device=logits.device)
-                tokens = _sample(logits, uniform, settings)
+                tokens = _sample(logits, uniform, settings, replay)
                 return None if tokens is None else tokens.unsqueeze(1)
         elif func is functional.softmax and keywords == _SOFTMAX_OF_ROWS:
-            return Pending.of(logits, settings, lambda: self.computed.softmax(-1), is_softmax=True)
+            return Pending.of(logits, settings, lambda: self.computed.softmax(-1), replay, True)
         elif func is torch.argmax and keywords == _ALONG_ROWS and settings.suit_greedy:
-            return _sample(logits, None, settings)
+            return _sample(logits, None, settings, replay)
         return None
 
 
@@ -76,9 +84,20 @@ def computed(scores: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([each.computed if type(each) is Pending else each for each in scores])
 
 
-def _sample(logits: Tensor, uniform: Tensor | None, settings: Settings) -> Tensor | None:
+def _sample(
+    logits: Tensor, uniform: Tensor | None, settings: Settings, replay: Replay | None
+) -> Any:
+    given = settings.arguments
     try:
-        tokens: Tensor = kernel("sample")(logits, uniform, **settings.arguments)
+        if replay is None:
+            return _run(_NO_MODEL, logits, uniform, **given)
+        if (history := given.get("history")) is not None:
+            width = max(1 << history.shape[1].bit_length(), _LEAST_HISTORY)
+            given = given | {"history": padded(history, len(history), width, -1)}
+        return replay.call(_NO_MODEL, _run, (logits, uniform), given)
     except (TypeError, ValueError):  # the stock code accepts it, or raises what callers expect
         return None
-    return tokens
+
+
+def _run(_: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return kernel("sample")(*args, **kwargs)
