@@ -1,7 +1,7 @@
 """From floats to GGUF's blocks.
 
-q8_0 is rounded as GGUF's own tools round it. The other formats try many scales for each group,
-fit the best by least squares, and then look among its neighbours that the block can store.
+Without emphasis, q8_0 is rounded as GGUF's own tools round it. The other formats try many scales
+for each group, fit the best by least squares, and then take a neighbour that a block can store.
 """
 
 import functools
@@ -11,19 +11,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernel_loader.extensions.shared.blocks.formats import FORMATS
+from kernel_loader.extensions.shared.blocks.formats import FORMATS, joined_fields
 from kernel_loader.extensions.shared.blocks.kernels import kernels_for
 from kernel_loader.extensions.shared.blocks.search import Grids, best_fit, best_of, inverse
 
 _MOST_HALF, _LEAST_HALF = 65504.0, 2.0**-24
 
 
-def encode(rows: Tensor, format: str) -> Tensor:
-    """From (rows, inputs) floats to (rows, blocks, bytes)."""
-    rows, values = rows.detach(), FORMATS[format].values
+def encode(rows: Tensor, format: str, emphasis: Tensor | None = None) -> Tensor:
+    """From (rows, inputs) floats to (rows, blocks, bytes).
+
+    `emphasis` says how many times a squared error counts in each column. It is 1 for most.
+    """
     check_values(rows, format)
-    blocks = rows.contiguous().float()
-    return _ENCODERS[format].encode(blocks.unflatten(1, (-1, values)))
+    size, encoder = FORMATS[format].values, _ENCODERS[format].encode
+    values = rows.detach().contiguous().float().unflatten(1, (-1, size))
+    blocks = encoder(values, None)
+    if emphasis is not None:
+        by_block = emphasis.to(rows.device).view(-1, size)
+        if len(some := (by_block != 1).any(1).nonzero()[:, 0]):
+            blocks[:, some] = encoder(values[:, some], by_block[some])
+    return blocks
 
 
 def check_values(weight: Tensor, format: str) -> None:
@@ -34,7 +42,13 @@ def check_values(weight: Tensor, format: str) -> None:
         raise ValueError(f"weight has a value that {fault}")
 
 
-def _q8_0(groups: Tensor) -> Tensor:
+def _q8_0(groups: Tensor, emphasis: Tensor | None) -> Tensor:
+    if emphasis is not None:
+        places = 127 - torch.arange(32, dtype=torch.float32, device=groups.device) / 4
+        scales = _unit(groups.abs().amax(-1, keepdim=True) / places, 1)
+        grids = Grids(scales, None, -127, 127)
+        scales = scales.gather(-1, best_of(groups, emphasis.expand_as(groups), grids))
+        return _block(scales.half(), grids._replace(scales=scales).codes(groups).to(torch.int8))
     if kernels := kernels_for(groups):
         blocks = groups.new_empty((*groups.shape[:-1], FORMATS["q8_0"].size), dtype=torch.uint8)
         kernels.encode_q8_0(groups, blocks)
@@ -46,27 +60,28 @@ def _q8_0(groups: Tensor) -> Tensor:
     return _block(_half(scales), codes)
 
 
-def _centred(groups: Tensor, bits: int) -> Tensor:
+def _centred(groups: Tensor, emphasis: Tensor | None, bits: int) -> Tensor:
     """q4_0 and q5_0."""
-    grid = _fit_centred(groups, _importance(groups), bits)
+    grid = _fit_centred(groups, _importance(groups, emphasis), bits)
     scales = _half(grid.scales)
     codes = grid._replace(scales=scales.float()).codes(groups) - grid.low
     return _block(scales, *_low_bits_last(codes, bits))
 
 
-def _from_least(groups: Tensor, bits: int) -> Tensor:
+def _from_least(groups: Tensor, emphasis: Tensor | None, bits: int) -> Tensor:
     """q4_1 and q5_1."""
-    grid = _fit_from_least(groups, _importance(groups), groups.amin(-1, keepdim=True), bits)
+    importance = _importance(groups, emphasis)
+    grid = _fit_from_least(groups, importance, groups.amin(-1, keepdim=True), bits)
     assert grid.leasts is not None
     scales, leasts = _half(grid.scales), _half(grid.leasts)
     codes = grid._replace(scales=scales.float(), leasts=leasts.float()).codes(groups)
     return _block(scales, leasts, *_low_bits_last(codes, bits))
 
 
-def _super_block(blocks: Tensor, bits: int) -> Tensor:
+def _super_block(blocks: Tensor, emphasis: Tensor | None, bits: int) -> Tensor:
     """q4_k and q5_k. Scales and leasts are multiples of the block's. No least is positive."""
     groups = blocks.unflatten(-1, (8, 32))
-    importance = _importance(groups)
+    importance = _importance(groups, emphasis)
     grid = _fit_from_least(groups, importance, groups.amin(-1, keepdim=True).clamp(max=0), bits)
     assert grid.leasts is not None
     wanted = torch.stack([grid.scales + grid.leasts.relu() / grid.high, -grid.leasts]).relu()
@@ -83,24 +98,26 @@ def _super_block(blocks: Tensor, bits: int) -> Tensor:
     codes = grids_of(factors).codes(groups).to(torch.uint8).flatten(-2)
     first, later = factors[..., 0].to(torch.uint8).chunk(2, -1)
     own, shared = first | later >> 4 << 6, later[0] & 15 | later[1] << 4
-    fifth_bits = [_joined(codes >> 4, 1, 32)] if bits == 5 else []
-    return _block(*units[..., 0].half(), *own, shared, *fifth_bits, _joined(codes & 15, 4, 32))
+    fifth_bits = [joined_fields(codes >> 4, 1, 32)] if bits == 5 else []
+    return _block(
+        *units[..., 0].half(), *own, shared, *fifth_bits, joined_fields(codes & 15, 4, 32)
+    )
 
 
-def _q6_k(blocks: Tensor) -> Tensor:
+def _q6_k(blocks: Tensor, emphasis: Tensor | None) -> Tensor:
     groups = blocks.unflatten(-1, (16, 16))
-    importance = _importance(groups)
+    importance = _importance(groups, emphasis)
     grid = _fit_centred(groups, importance, 6)
     unit = _unit(_extreme(grid.scales[..., 0]), -128)[..., None]
     moves = torch.arange(-3, 5, device=blocks.device)
     factors = ((grid.scales * inverse(unit)).floor() + moves).clamp_(-128, 127)
     factors = factors.gather(-1, best_of(groups, importance, grid._replace(scales=unit * factors)))
     codes = (grid._replace(scales=unit * factors).codes(groups) + 32).to(torch.uint8).flatten(-2)
-    bits = _joined(codes & 15, 4, 64), _joined(codes >> 4, 2, 32)
+    bits = joined_fields(codes & 15, 4, 64), joined_fields(codes >> 4, 2, 32)
     return _block(*bits, factors[..., 0].to(torch.int8), unit[..., 0].half())
 
 
-def _mxfp4(groups: Tensor) -> Tensor:
+def _mxfp4(groups: Tensor, emphasis: Tensor | None) -> Tensor:
     """Of the two powers at which the largest value is near the largest code, the better."""
     sizes = groups.abs()
     powers = (sizes.amax(-1, keepdim=True).log2().floor() - 3).clamp(-126, 124)
@@ -111,16 +128,18 @@ def _mxfp4(groups: Tensor) -> Tensor:
         return ((x / steps).round() * steps).clamp(max=12)
 
     low, high = rounded(units), rounded(units / 2)
-    gain = ((units - low).square() - (units - 2 * high).square()).sum(-1, keepdim=True)
+    gains = (units - low).square() - (units - 2 * high).square()
+    gain = (gains if emphasis is None else gains * emphasis).sum(-1, keepdim=True)
     points = torch.where(gain > 0, high, low)
     codes = points - (points - 4).relu() / 2 - (points - 8).relu() / 4 + 8 * (groups < 0)
     return _block((powers + (gain > 0) + 128).to(torch.uint8), *_low_bits_last(codes, 4))
 
 
-def _importance(groups: Tensor) -> Tensor:
+def _importance(groups: Tensor, emphasis: Tensor | None) -> Tensor:
     """A model suffers more from an error in a large weight."""
     sizes = groups.abs()
-    return sizes.add_(sizes.mean(-1, keepdim=True))
+    sizes += sizes.mean(-1, keepdim=True)
+    return sizes if emphasis is None else sizes * emphasis.view(groups.shape[1:])
 
 
 def _fit_centred(groups: Tensor, importance: Tensor, bits: int) -> Grids:
@@ -156,14 +175,10 @@ def _unit(extreme: Tensor, factor: int) -> Tensor:
 
 def _low_bits_last(codes: Tensor, bits: int) -> list[Tensor]:
     codes = codes.to(torch.uint8)
-    return [*([_joined(codes >> 4, 1, 1)] if bits == 5 else []), _joined(codes & 15, 4, 16)]
-
-
-def _joined(fields: Tensor, bits: int, run: int) -> Tensor:
-    """The reverse of `_fields` in formats.py."""
-    runs = fields.unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
-    shifted = (each * (1 << bits * place) for place, each in enumerate(runs))
-    return functools.reduce(torch.bitwise_or, shifted).flatten(-2)
+    return [
+        *([joined_fields(codes >> 4, 1, 1)] if bits == 5 else []),
+        joined_fields(codes & 15, 4, 16),
+    ]
 
 
 def _block(*fields: Tensor) -> Tensor:
@@ -171,7 +186,7 @@ def _block(*fields: Tensor) -> Tensor:
 
 
 class _Encoder(NamedTuple):
-    encode: Callable[[Tensor], Tensor]  # from (rows, blocks, values) in float32
+    encode: Callable[[Tensor, Tensor | None], Tensor]  # of (rows, blocks, values), and emphasis
     largest: float
 
 

@@ -84,11 +84,19 @@ def float16_at(blocks: Tensor, offset: int) -> Tensor:
     return steps * powers[exponent.long()] * (1 - high // 128 * 2)
 
 
-def _fields(bytes_: Tensor, bits: int, run: int) -> Tensor:
+def split_fields(bytes_: Tensor, bits: int, run: int) -> Tensor:
     """Splits each run of bytes into runs of fields, the lowest bits first."""
     runs = bytes_.unflatten(-1, (-1, run))
     fields = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return torch.cat(fields, -1).flatten(-2)
+
+
+def joined_fields(fields: Tensor, bits: int, run: int) -> Tensor:
+    """The reverse of `split_fields`."""
+    joined, *later = fields.unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
+    for place, field in enumerate(later, 1):
+        joined = joined.add(field, alpha=1 << place * bits)
+    return joined.flatten(-2)
 
 
 def _signed(bytes_: Tensor) -> Tensor:
@@ -101,8 +109,8 @@ def _q8_0(blocks: Tensor) -> Tensor:
 
 def _codes(blocks: Tensor, bits: int) -> Tensor:
     """Of the four formats that end in 16 bytes of low bits, after any 4 of fifth bits."""
-    codes = _fields(blocks[..., -16:], 4, 16)
-    return (codes if bits == 4 else codes + 16 * _fields(blocks[..., -20:-16], 1, 1)).float()
+    codes = split_fields(blocks[..., -16:], 4, 16)
+    return (codes if bits == 4 else codes + 16 * split_fields(blocks[..., -20:-16], 1, 1)).float()
 
 
 def _centred(bits: int) -> Callable[[Tensor], Tensor]:
@@ -115,10 +123,10 @@ def _from_least(bits: int) -> Callable[[Tensor], Tensor]:
 
 def _super_block(blocks: Tensor) -> Tensor:
     """q4_k and q5_k: each group of 32 has six bits of scale and six of offset."""
-    codes = _fields(blocks[..., -128:], 4, 32)
+    codes = split_fields(blocks[..., -128:], 4, 32)
     if blocks.shape[-1] > 144:
-        codes = codes + 16 * _fields(blocks[..., 16:48], 1, 32)
-    shared, factors = _fields(blocks[..., 12:16], 4, 4), []
+        codes = codes + 16 * split_fields(blocks[..., 16:48], 1, 32)
+    shared, factors = split_fields(blocks[..., 12:16], 4, 4), []
     for which in (0, 1):
         own = blocks[..., 4 + 4 * which : 8 + 4 * which]
         later = shared[..., 4 * which : 4 + 4 * which] + 16 * (own >> 6)
@@ -128,14 +136,14 @@ def _super_block(blocks: Tensor) -> Tensor:
 
 
 def _q6_k(blocks: Tensor) -> Tensor:
-    codes = _fields(blocks[..., :128], 4, 64) + 16 * _fields(blocks[..., 128:192], 2, 32)
+    codes = split_fields(blocks[..., :128], 4, 64) + 16 * split_fields(blocks[..., 128:192], 2, 32)
     scales = float16_at(blocks, 208) * _signed(blocks[..., 192:208])
     return torch.flatten(scales[..., None] * (codes.unflatten(-1, (16, 16)).float() - 32), -2)
 
 
 def _mxfp4(blocks: Tensor) -> Tensor:
     """A power of two, and floats of four bits. Those are doubled here, which makes them whole."""
-    codes = _fields(blocks[..., 1:], 4, 16).float()
+    codes = split_fields(blocks[..., 1:], 4, 16).float()
     steps = codes % 8
     sizes = steps + (steps - 4).relu() + 2 * (steps - 6).relu()  # 0, 1, 2, 3, 4, 6, 8, 12
     powers = codes.new_tensor([2.0 ** (exponent - 128) for exponent in range(256)])

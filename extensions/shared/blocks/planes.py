@@ -14,7 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS, _fields
+from kernel_loader.extensions.shared.blocks.formats import (
+    FORMATS,
+    PANEL_ROWS,
+    joined_fields,
+    split_fields,
+)
 
 _ALIGNMENT = 16
 
@@ -115,9 +120,9 @@ def to_planes(blocks: Tensor, format: str) -> Tensor:
     if layout.low_bits == 8:
         planes = [low ^ 128]
     else:
-        planes = [_joined(F.pad(low, (0, 2 * layout.width - layout.inputs)), 4, layout.width)]
+        planes = [joined_fields(F.pad(low, (0, 2 * layout.width - layout.inputs)), 4, layout.width)]
     if block.high:
-        planes.append(_joined(_split(blocks, block.high), block.high.count, 4))
+        planes.append(joined_fields(_split(blocks, block.high), block.high.count, 4))
     scales = blocks[..., block.of_groups]
     planes.append((_widened(scales) if format in _SIX_BIT_SCALES else scales).flatten(1))
     planes.append(blocks[..., block.of_block].flatten(1))
@@ -138,14 +143,14 @@ def from_planes(rows: Tensor, format: str, inputs: int) -> Tensor:
         return plane.unflatten(1, (count, plane.shape[1] // count))
 
     def field(codes: Tensor, bits: _Bits) -> dict[int, Tensor]:
-        return {bits.place.start: by_block(_joined(codes, bits.count, bits.run))}
+        return {bits.place.start: by_block(joined_fields(codes, bits.count, bits.run))}
 
-    low = low ^ 128 if layout.low_bits == 8 else _fields(low, 4, layout.width)[:, :inputs]
+    low = low ^ 128 if layout.low_bits == 8 else split_fields(low, 4, layout.width)[:, :inputs]
     scales = _narrowed(by_block(scales)) if format in _SIX_BIT_SCALES else by_block(scales)
     fields = {block.of_block.start: by_block(factors), block.of_groups.start: scales}
     fields.update(field(low, block.low))
     if block.high:
-        fields.update(field(_fields(high, block.high.count, 4), block.high))
+        fields.update(field(split_fields(high, block.high.count, 4), block.high))
     return torch.cat([fields[start] for start in sorted(fields)], 2)
 
 
@@ -155,25 +160,17 @@ def _size(place: slice) -> int:
 
 def _split(blocks: Tensor, bits: _Bits) -> Tensor:
     field = blocks[..., bits.place]
-    return (field if bits.count == 8 else _fields(field, bits.count, bits.run)).flatten(1)
-
-
-def _joined(fields: Tensor, bits: int, run: int) -> Tensor:
-    """The reverse of `_fields`."""
-    joined, *later = fields.unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
-    for place, field in enumerate(later, 1):
-        joined = joined.add(field, alpha=1 << place * bits)
-    return joined.flatten(-2)
+    return (field if bits.count == 8 else split_fields(field, bits.count, bits.run)).flatten(1)
 
 
 def _widened(six_bits: Tensor) -> Tensor:
     """From 12 bytes to the scale and the least of each of eight groups."""
     own = six_bits[..., :8]
-    later = _fields(six_bits[..., 8:], 4, 4) + 16 * (own >> 6)
+    later = split_fields(six_bits[..., 8:], 4, 4) + 16 * (own >> 6)
     halves = [half.unflatten(-1, (2, 4)).mT.flatten(-2) for half in (own & 63, later)]
     return torch.cat(halves, -1)
 
 
 def _narrowed(pairs: Tensor) -> Tensor:
     first, later = pairs.unflatten(-1, (2, 4, 2)).mT.flatten(-2).unbind(-2)
-    return torch.cat([first + 64 * (later >> 4), _joined(later & 15, 4, 4)], -1)
+    return torch.cat([first + 64 * (later >> 4), joined_fields(later & 15, 4, 4)], -1)
