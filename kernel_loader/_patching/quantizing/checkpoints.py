@@ -5,6 +5,8 @@ layer's format. Those bytes never have the float weight's shape, so a library al
 """
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -31,6 +33,7 @@ from kernel_loader.nn._blocks import BlockLayer, format_in
 from kernel_loader.nn._stacks import Stack
 
 METHOD: Any = "kernel_loader"  # the name that checkpoints hold
+_TRIM_VALUES = 4 << 20
 
 
 def checked_formats(formats: Mapping[str, str]) -> dict[str, str]:
@@ -99,7 +102,7 @@ class Loading:
 
     def __init__(self, model: Module, formats: Mapping[str, str], prefix: str = "") -> None:
         """`prefix` names the base model. The checkpoint may have had another head, or none."""
-        self._model = model
+        self._model, self._untrimmed = model, 0
         self.expected: dict[Any, tuple[str, str, torch.dtype]] = {}
         modules = dict(model.named_modules(remove_duplicate=False))
         for name, format in formats.items():
@@ -122,7 +125,16 @@ class Loading:
         group: list[Any]
         for group in layers_by_weight(self._model.modules()):
             if found := [self.expected[layer] for layer in group if layer in self.expected]:
+                self._trim_now_and_then(group[0].weight)
                 _swap_loaded(group, was_loaded, *found[0])
+
+    def _trim_now_and_then(self, weight: Tensor) -> None:
+        """glibc would keep most of what each weight frees, in holes that the next does not fit."""
+        self._untrimmed += weight.numel()
+        if self._untrimmed > _TRIM_VALUES and sys.platform == "linux":
+            self._untrimmed = 0
+            with contextlib.suppress(AttributeError):  # another C library
+                ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def _layer_at(modules: dict[str, Module], place: str) -> Module | None:

@@ -10,6 +10,7 @@ import torch
 from torch.nn import Embedding, Linear, Module, MultiheadAttention, Parameter
 
 from kernel_loader._patching.products import stock_class
+from kernel_loader._patching.quantizing.heads import Norm, is_named_as_head, last_norm
 from kernel_loader._patching.quantizing.layers import layers_by_weight, linear_class, sizes_of
 from kernel_loader._patching.quantizing.recipes import LEAST_BLOCK, format_for
 from kernel_loader._patching.quantizing.rules import QuantizingRules, is_linear
@@ -31,6 +32,7 @@ _IS_READ = "the model's code reads its weight"
 class Choice(NamedTuple):
     groups: dict[str, list[Module]]  # of layers that share a weight, by that weight's name
     formats: dict[str, str]  # by the same names
+    norms: dict[str, Norm]  # for the heads among them
     projections: dict[Module, dict[str, Linear]]  # new layers that each attention must take
     reasons: dict[Module, str]  # for the layers that stay in floats
 
@@ -59,15 +61,18 @@ def choose(
             if reason:
                 reasons.setdefault(layer, reason)
 
-    names, groups, formats = {layer: name for name, layer in reversed(modules.items())}, {}, {}
+    names = {layer: name for name, layer in reversed(modules.items())}
+    groups, formats, norms = {}, {}, {}
     for group in layers_by_weight(m for m in dict.fromkeys(modules.values()) if m not in added):
         name, multiplies = names[group[0]], not linears.isdisjoint(group)
         if group[0] in known and not multiplies and _OTHER_TABLES.search(name.rpartition(".")[2]):
             reasons.setdefault(group[0], "it is no table of tokens")
         if _can_share(group) and not reasons.keys() & group:
             key, inputs = f"{name}.weight".lstrip("."), sizes_of(group[0])[1]
-            is_head = multiplies and not linears.issuperset(group)
+            is_head = is_named_as_head(name) or (multiplies and not linears.issuperset(group))
             groups[key], formats[key] = group, format_for(recipe, name, inputs, modules, is_head)
+            if is_head and (norm := last_norm(modules, inputs)):
+                norms[key] = norm
         else:
             for layer in known.intersection(group):
                 reasons.setdefault(layer, "it shares its weight with a layer that stays in floats")
@@ -77,7 +82,7 @@ def choose(
     for holder, parts in stacks.items():
         for part in filter(reasons.__contains__, parts.values()):
             reasons[holder] = reasons.pop(part)
-    return Choice(groups, formats, projections, reasons)
+    return Choice(groups, formats, norms, projections, reasons)
 
 
 def _multiplies(layer: Module) -> bool:

@@ -12,6 +12,7 @@ from kernel_loader._patching.classes import unpatch_layer
 from kernel_loader._patching.libraries import models_of
 from kernel_loader._patching.patch import check_replay, patch
 from kernel_loader._patching.quantizing.choice import choose
+from kernel_loader._patching.quantizing.heads import emphasis_from
 from kernel_loader._patching.quantizing.layers import (
     NOT_QUANTIZED,
     formats_of,
@@ -21,7 +22,7 @@ from kernel_loader._patching.quantizing.layers import (
 from kernel_loader._patching.quantizing.recipes import checked_recipe, usual_formats
 from kernel_loader._patching.quantizing.rules import rules_of
 from kernel_loader._patching.replaying import switch_replay
-from kernel_loader.extensions.shared.blocks.encoding import check_values
+from kernel_loader.extensions.shared.blocks.encoding import check_values, encode
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.nn._attention import hold_projections
 from kernel_loader.nn._stacks import Stack
@@ -50,7 +51,7 @@ def quantize(
     rules = rules_of(root)
     for each in rules:
         each.check(root)
-    groups, formats, projections, reasons = choose(root, recipe, skip, rules)
+    groups, formats, norms, projections, reasons = choose(root, recipe, skip, rules)
     for name, group in groups.items():
         _check_values(name, group[0].weight, formats[name])
     if not groups and usual_formats(recipe).isdisjoint(formats_of(root).values()):
@@ -62,7 +63,7 @@ def quantize(
         vars(attention).pop(NOT_QUANTIZED, None)
         hold_projections(attention, layers)
     for name, group in groups.items():
-        _swap(group, formats[name])
+        _swap(group, formats[name], emphasis_from(norms[name].weight) if name in norms else None)
     for layer, reason in reasons.items():
         vars(layer)[NOT_QUANTIZED] = reason
     for each in rules:
@@ -72,12 +73,15 @@ def quantize(
     return model
 
 
-def _swap(group: list[Module], format: str) -> None:
+def _swap(group: list[Module], format: str, emphasis: Tensor | None) -> None:
     """The float weight is freed on return, before the next is read."""
     matrix = matrix_of(group[0])
     with torch.inference_mode(False):  # or no gradient could pass through the layer later
         weight = _exactly_in_mxfp4(matrix) if isinstance(group[0], Stack) else None
-        to_blocks(group, weight or QuantizedWeight.quantize(matrix, format), matrix.dtype)
+        weight = weight or QuantizedWeight._from_rows(
+            matrix, lambda rows: encode(rows, format, emphasis), format, matrix.shape[1]
+        )
+        to_blocks(group, weight, matrix.dtype)
 
 
 def _exactly_in_mxfp4(matrix: Tensor) -> QuantizedWeight | None:

@@ -13,7 +13,6 @@ LEAST_BLOCK = min(format.values for format in FORMATS.values())
 _RECIPES = {"q4_k_m": ("q4_k", "q6_k")}  # for most weights, and for those that matter most
 _IN_SMALL_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}  # none is less exact
 
-_HEADS = re.compile(r"(^|\.)(lm_head|embed_out)$")
 # Attention's values, alone or with its queries and keys; and an MLP's last product.
 _SENSITIVE = re.compile(
     r"\.(v|v_proj|value|to_v|wv|kv_b_proj|W?qkv|qkv_proj|c_attn|query_key_value|attn\.in_proj"
@@ -33,11 +32,11 @@ def usual_formats(recipe: str) -> set[str]:
 
 
 def format_for(
-    recipe: str, name: str, inputs: int, modules: Mapping[str, Module], is_head: bool = False
+    recipe: str, name: str, inputs: int, modules: Mapping[str, Module], is_head: bool
 ) -> str:
     usual, better = _RECIPES.get(recipe, (recipe, recipe))
     is_sensitive = _SENSITIVE.search(f".{name}") and _is_in_favoured_layer(name, modules)
-    format = better if is_head or _HEADS.search(name) or is_sensitive else usual
+    format = better if is_head or is_sensitive else usual
     return _IN_SMALL_BLOCKS.get(format, format) if inputs % FORMATS[format].values else format
 
 

@@ -22,6 +22,13 @@ def t5():
     return tiny("t5", "AutoModelForSeq2SeqLM", d_ff=64, num_hidden_layers=1, num_decoder_layers=1)
 
 
+def lopsided_gpt2():
+    """As in the real one, the last norm makes a few inputs of the head large."""
+    model = tiny("gpt2", num_hidden_layers=1)
+    model.transformer.ln_f.weight.data[[5, 40]] = 30
+    return model
+
+
 def load(kind, folder, format="q8_0", skip=(), **options):
     config = {"quant_method": "kernel_loader", "format": format, "skip": skip}
     return kind.from_pretrained(folder, quantization_config=config, **options)
@@ -46,6 +53,15 @@ def test_a_tied_embedding_has_the_format_of_a_head_and_positions_stay_in_floats(
     assert model.transformer.wte.format == model.lm_head.format == "q8_0"
     assert "transformer.wpe" not in formats_of(model)
     assert "not quantized: it is no table of tokens" in describe(model)
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q5_0"])
+def test_a_head_is_rounded_for_the_inputs_that_its_norm_makes_large(format):
+    model = lopsided_gpt2()
+    x, matrix = model.transformer.ln_f(torch.randn(50, 64)), model.lm_head.weight.detach()
+    plain, ours = QuantizedWeight.quantize(matrix, format), quantize(model, format).lm_head.weight
+    plain_error, error = ((x @ (each.dequantize() - matrix).T).norm() for each in (plain, ours))
+    assert error < 0.5 * plain_error
 
 
 def test_every_product_of_t5_runs_on_blocks(monkeypatch):
@@ -76,7 +92,7 @@ def test_t5s_wo_gives_float32_in_a_float16_model(stored_in_blocks, tmp_path):
     ("make", "format", "skip", "dtype"),
     [
         (lambda: tiny(intermediate_size=256), "q4_k_m", "layers.1.mlp", torch.bfloat16),
-        (lambda: tiny("gpt2"), "q4_1", (), torch.float32),
+        (lopsided_gpt2, "q4_1", (), torch.float32),
         (lambda: tiny(tie_word_embeddings=True), "q8_0", ["lm_head"], torch.float32),
         (t5, "q8_0", (), torch.float32),
         (lambda: tiny("mixtral", num_local_experts=3), "q4_k_m", (), torch.float32),
@@ -87,10 +103,10 @@ def test_loading_gives_what_quantize_does(make, format, skip, dtype, tmp_path, m
     model, floats, encoded = make(), [], on_load._encoded
     model.save_pretrained(tmp_path)
 
-    def watched(matrix, format):
+    def watched(matrix, *others):
         assert not any(earlier() for earlier in floats)
         floats.append(weakref.ref(matrix.untyped_storage()))
-        return encoded(matrix, format)
+        return encoded(matrix, *others)
 
     monkeypatch.setattr(on_load, "_encoded", watched)
     auto = transformers.AutoModelForSeq2SeqLM if make is t5 else transformers.AutoModelForCausalLM
@@ -105,6 +121,13 @@ def test_loading_gives_what_quantize_does(make, format, skip, dtype, tmp_path, m
     loaded.save_pretrained(tmp_path / "blocks")
     for other in (loaded, auto.from_pretrained(tmp_path / "blocks")):
         assert torch.equal(logits(other), logits(expected))
+
+
+def test_a_head_waits_for_a_norm_that_cannot_be_read_ahead(tmp_path):
+    model = lopsided_gpt2()
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert torch.equal(logits(load(type(model), tmp_path)), logits(quantize(model)))
 
 
 def test_a_head_that_the_checkpoint_lacks_is_drawn_and_then_quantized(tmp_path):

@@ -54,7 +54,7 @@ class _Repack(ConversionOps):  # type: ignore[misc]
         codes, scales = (input_dict[f"{name}_{part}"][0] for part in ("blocks", "scales"))
         blocks = _as_in_gguf(codes.to(torch.uint8), scales.to(torch.uint8))
         if key in loading.awaited:
-            layer, outline, _ = loading.awaited[key]
+            layer, outline, *_ = loading.awaited[key]
             loading.expected[layer] = key, _FORMAT, outline.dtype
             if codes.shape[:3] == (len(outline), outline.shape[2], outline.shape[1] // 32):
                 return {key: blocks}

@@ -1,17 +1,13 @@
 """What transformers needs to quantize a float checkpoint as it loads it."""
 
 import contextlib
-import functools
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from transformers import modeling_utils
 from transformers.core_model_loading import ConversionOps
 
 from kernel_loader._patching.quantizing.on_load import LoadingFloats
-
-_readers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # by file
+from kernel_loader.integrations.transformers.quantized.reading import Checkpoint
 
 
 class Encode(ConversionOps):  # type: ignore[misc]
@@ -25,9 +21,17 @@ class Encode(ConversionOps):  # type: ignore[misc]
         }
 
 
-def loading_floats(model: Any, recipe: str, skip: str | Iterable[str]) -> LoadingFloats:
-    with _tied(model):
-        return LoadingFloats(model, recipe, skip)
+class Source:
+    """A float checkpoint, and the model that it is being loaded into."""
+
+    def __init__(self, model: Any, files: Iterable[Any], config: Any) -> None:
+        self._model, self._config = model, config
+        self._checkpoint = Checkpoint(files, model.base_model_prefix)
+
+    def loading(self) -> LoadingFloats:
+        with _tied(self._model):
+            config = self._config
+            return LoadingFloats(self._model, config.format, config.skip, self._checkpoint.read)
 
 
 @contextlib.contextmanager
@@ -45,22 +49,3 @@ def _tied(model: Any) -> Iterator[None]:
     finally:
         for parameters, name, own in reversed(before):
             parameters[name] = own
-
-
-def read_without_mapping(files: Iterable[Any], reader: object) -> None:
-    """For as long as `reader` lives. Each page of a mapped file would stay resident to the end."""
-    _wrap_safe_open()
-    _readers.update(dict.fromkeys(map(str, files), reader))
-
-
-@functools.cache
-def _wrap_safe_open() -> None:
-    if (stock := getattr(modeling_utils, "safe_open", None)) is None:
-        return
-
-    def safe_open(*args: Any, **keywords: Any) -> Any:
-        if args and keywords.get("backend") == "mmap" and str(args[0]) in _readers:
-            keywords["backend"] = "pread"
-        return stock(*args, **keywords)
-
-    vars(modeling_utils)["safe_open"] = safe_open

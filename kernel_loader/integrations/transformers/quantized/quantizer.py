@@ -79,8 +79,8 @@ class BlockQuantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(self, model: Any, *args: Any, **others: Any) -> None:
         widen_before_loading(model)
         if not self.pre_quantized:
-            self._model = model
-            _on_load().read_without_mapping(others.get("checkpoint_files") or (), self)
+            files = others.get("checkpoint_files") or ()
+            self._source = _on_load().Source(model, files, self.quantization_config)
             return
         self._loading = Loading(model, self.quantization_config.formats, model.base_model_prefix)
         for layer in self._loading.expected:
@@ -90,8 +90,7 @@ class BlockQuantizer(HfQuantizer):  # type: ignore[misc]
     def _loading_floats(self) -> Any:
         """Made when first needed, which is after transformers has left the meta device."""
         if "_loading" not in vars(self):
-            config = self.quantization_config
-            self._loading = _on_load().loading_floats(self._model, config.format, config.skip)
+            self._loading = self._source.loading()
         return self._loading
 
     def param_needs_quantization(self, model: Any, param_name: str, **others: Any) -> bool:
@@ -119,7 +118,7 @@ class BlockQuantizer(HfQuantizer):  # type: ignore[misc]
             mark_quantized(model)
             patch(model)
         else:
-            del self._model
+            del self._source
             self.remove_quantization_config(model)  # there may be nothing to quantize
             quantize(model, self.quantization_config.format, skip=self.quantization_config.skip)
         if self._attention is not None:

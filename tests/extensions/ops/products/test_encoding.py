@@ -61,6 +61,19 @@ def test_rows_that_have_no_usual_spread(format, searcher):
     assert (errors[9:] <= matrix[9:].norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_emphasis_lowers_the_error_of_its_columns_and_leaves_other_blocks(format):
+    matrix, emphasis = normal(64, 512), torch.ones(512)
+    emphasis[300] = 400
+    plain, ours = (
+        FORMATS[format].decode(encoding.encode(matrix, format, each)).flatten(1) - matrix
+        for each in (None, emphasis)
+    )
+    assert torch.equal(ours[:, :256], plain[:, :256])
+    assert ours[:, 300].norm() < (1 if format == "mxfp4" else 0.4) * plain[:, 300].norm()
+    assert ours.norm() < 1.1 * plain.norm()
+
+
 @pytest.mark.parametrize("format", ["q4_0", "q5_0", "mxfp4"])
 def test_values_that_gguf_rounded_stay_as_they_are(format, searcher):
     kind = gguf.GGMLQuantizationType[format.upper()]
