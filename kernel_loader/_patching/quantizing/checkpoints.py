@@ -122,8 +122,8 @@ class Loading:
         layer.weight = Parameter(blocks, requires_grad=False)
 
     def finish(self, was_loaded: Callable[[Tensor], bool]) -> None:
-        group: list[Any]
-        for group in layers_by_weight(self._model.modules()):
+        groups: list[list[Any]] = layers_by_weight(self._model.modules())
+        for group in groups:
             if found := [self.expected[layer] for layer in group if layer in self.expected]:
                 self._trim_now_and_then(group[0].weight)
                 _swap_loaded(group, was_loaded, *found[0])

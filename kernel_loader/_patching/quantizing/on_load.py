@@ -42,8 +42,8 @@ class LoadingFloats(Loading):
         super().__init__(model, {})
         choice = choose(model, recipe, skip, rules_of(model), before_loading=True)
         held: dict[Module, dict[str, _Awaited]] = {}  # by the names of a module's own parameters
-        group: list[Any]
-        for key, group in choice.groups.items():
+        groups: dict[str, list[Any]] = choice.groups
+        for key, group in groups.items():
             emphasis = None
             if norm := choice.norms.get(key):
                 if (stored := read(norm.key)) is None or stored.shape != norm.weight.shape:

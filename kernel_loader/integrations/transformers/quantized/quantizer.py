@@ -112,7 +112,7 @@ class BlockQuantizer(HfQuantizer):  # type: ignore[misc]
         return _on_load().Encode(self._loading_floats())
 
     def _process_model_after_weight_loading(self, model: Any, *args: Any, **others: Any) -> Any:
-        if loading := vars(self).pop("_loading", None):
+        if loading := self.__dict__.pop("_loading", None):
             loading.finish(lambda p: getattr(p, "_is_hf_initialized", False))
         if self.pre_quantized:
             mark_quantized(model)
