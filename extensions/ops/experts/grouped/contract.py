@@ -29,6 +29,7 @@ from kernel_loader.extensions.shared.products.activations import (
     ACTIVATIONS,
     Activation,
 )
+from kernel_loader.extensions.shared.products.checks import grouped_limits
 from kernel_loader.extensions.shared.products.host import product_size, shape_traits
 
 Weight = Tensor | QuantizedWeight
@@ -111,7 +112,14 @@ def _casts(autocast_dtype: torch.dtype, x: Tensor, weight: Weight, bias: Tensor 
 
 
 @GROUPED_LINEAR.check
-def _check(x: Tensor, weight: Weight, offsets: Tensor, bias: Tensor | None, gated: bool) -> Facts:
+def _check(
+    x: Tensor,
+    weight: Weight,
+    offsets: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    gated: bool,
+) -> Facts:
     check_dtype("x", x, FLOAT_DTYPES)
     check_dtype("offsets", offsets, INDEX_DTYPES)
     if x.dim() != 2:
@@ -148,7 +156,8 @@ def _check(x: Tensor, weight: Weight, offsets: Tensor, bias: Tensor | None, gate
     limits: dict[str, Any] = {"formats": weight.format} if features else {}  # type: ignore[union-attr]
     if is_traced():  # where the reference does the work of all experts for each row
         return Facts(features, None, limits | {"shapes": ("few_rows",)})
-    limits["rows_each"] = each = -(-rows // experts)
+    limits |= grouped_limits(x, experts, activation)
+    each = -(-rows // experts)
     if isinstance(weight, QuantizedWeight):
         return Facts(features, size_class(x.numel()), limits)
     limits["shapes"] = shape_traits(each, outputs, inputs, weight.stride(2) != 1)

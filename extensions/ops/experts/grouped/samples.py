@@ -16,6 +16,7 @@ from kernel_loader.extensions.ops.experts.grouped.contract import grouped_linear
 from kernel_loader.extensions.shared.blocks import samples as blocks
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products import samples as floats
+from kernel_loader.extensions.shared.products.methods import probe_counts
 
 
 def textbook(
@@ -74,11 +75,13 @@ def _strided(draw: Draw) -> Arguments:
     return dict(x=draw(19, 7).t(), weight=weight, offsets=offsets, bias=bias, gated=True)
 
 
-def _probe(call: Call) -> Case:
+def _probe(call: Call) -> tuple[Case, ...]:
     format = next(iter(call.limit("formats")), None)
     settings: dict[str, Any] = dict(bias="bias" in call.options, gated="gated" in call.options)
-    settings["activation"] = "silu" if "activation" in call.options else None
-    return experts("probe", [2, 0, 1], 256, 64, format, **settings)
+    (activation,) = call.limit("steps") or ("silu" * ("activation" in call.options),)
+    (inputs,) = call.limit("inputs") or (256,)
+    settings["activation"] = activation or None
+    return tuple(experts("probe", n, inputs, 64, format, **settings) for n in probe_counts(call))
 
 
 def _one_by_one(weight: Any, **others: Any) -> Callable[[], Tensor]:

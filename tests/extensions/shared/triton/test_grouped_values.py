@@ -82,3 +82,17 @@ def test_bad_offsets_fail_on_the_device_and_stay_in_their_tensors(rows, offsets)
         load()(**arguments | {"offsets": torch.tensor(offsets)})
     assert touched.failed_assertions
     assert not touched.outside
+
+
+@pytest.mark.parametrize("counts", [[1, 0, 0, 1], [9, 0], [300]])
+def test_the_first_use_check_has_the_tile_of_the_call(counts):
+    from kernel_loader.extensions.ops.experts import GROUPED_LINEAR
+
+    def limits(case):
+        return GROUPED_LINEAR._contract().bind(**case.arguments("float16"))[0]
+
+    call = limits(experts("call", counts, 96, 128, "q5_0", **GATE))
+    assert call.limit("methods")
+    assert [limits(case).limits for case in samples_of("grouped_linear").probe(call)] == [
+        call.limits
+    ]
