@@ -7,7 +7,7 @@ hold on to that class or its `forward`: without it, they too reach the stock cod
 
 import functools
 import inspect
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -25,10 +25,10 @@ from kernel_loader._patching.recording.record import code_class
 from kernel_loader._patching.replacements import is_parametrized, replacement_for
 from kernel_loader._patching.routing import (
     ATTENTION,
-    BOUND_FORWARDS,
     HOLDS_SDPA,
     holds_sdpa,
     names_sdpa,
+    rebind,
     routed_forward,
 )
 from kernel_loader._replay.snapshot import REPLAY
@@ -73,7 +73,7 @@ def patch_for_replay(module: Module) -> bool:
 def unpatch_layer(module: Module) -> None:
     if patched := getattr(type(module), "_patched_class", None):
         module.__class__ = _without_patch(type(module))
-        _rebind(module, patched.forward, patched._stock_class.forward)
+        rebind(module, patched.forward, patched._stock_class.forward)
     for name in (MARK, ATTENTION, HOLDS_SDPA):
         vars(module).pop(name, None)
 
@@ -114,7 +114,7 @@ def _mark(module: Module) -> bool:
         if (patched := _patched_class(stock)) is None:
             return False
         module.__class__ = patched
-        _rebind(module, stock.forward, patched.forward)
+        rebind(module, stock.forward, patched.forward)
     vars(module)[MARK] = True
     return True
 
@@ -212,13 +212,6 @@ def _reduce(layer: Any, protocol: int) -> Any:
             state = {name: value for name, value in state.items() if name != MARK}
         return new_patched_layer, (stock,), state
     return object.__new__, (stock,), layer.__getstate__()
-
-
-def _rebind(module: Module, old: Forward, new: Forward) -> None:
-    state = vars(module)
-    for name in BOUND_FORWARDS:
-        if state.get(name) == MethodType(old, module):
-            state[name] = MethodType(new, module)
 
 
 def _without_patch(kind: Any) -> Any:

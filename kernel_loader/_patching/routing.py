@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +34,17 @@ def attend_for(layer: Module, /, *args: Any, **keywords: Any) -> Tensor:
 
 def kernel_of(layer: Module) -> Kernel:
     return layer.__dict__.get(ATTENTION) or kernel("flash_attention")
+
+
+def names_holding(layer: Module, forward: Forward) -> list[str]:
+    """The attributes in which the instance keeps this `forward`, bound to itself."""
+    method = MethodType(forward, layer)
+    return [name for name in BOUND_FORWARDS if vars(layer).get(name) == method]
+
+
+def rebind(layer: Module, old: Forward, new: Forward) -> None:
+    """For a layer whose class is swapped."""
+    vars(layer).update(dict.fromkeys(names_holding(layer, old), MethodType(new, layer)))
 
 
 def routed_forward(stock: Any) -> Forward:

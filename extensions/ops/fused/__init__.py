@@ -6,6 +6,8 @@ from kernel_loader.extensions.core.op import Op, family
 from kernel_loader.extensions.shared.products.libraries import BothProducts
 from kernel_loader.extensions.shared.products.methods import LIBRARY, method_of
 
+MOST_WEIGHTS = 3  # in one call
+
 
 class FusedLinearCpu(BothProducts):
     name = "fused_linear_cpu"

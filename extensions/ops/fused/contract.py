@@ -11,7 +11,7 @@ from kernel_loader.extensions.core.arguments import Finite, check_dtype, size_cl
 from kernel_loader.extensions.core.autocast import Casts, lower
 from kernel_loader.extensions.core.call import Facts
 from kernel_loader.extensions.core.rows import check_rows, row_features, widened
-from kernel_loader.extensions.ops.fused import FUSED_LINEAR
+from kernel_loader.extensions.ops.fused import FUSED_LINEAR, MOST_WEIGHTS
 from kernel_loader.extensions.runtime.launcher import only_passes_on
 from kernel_loader.extensions.shared.blocks.formats import NUMBERS
 from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
@@ -30,7 +30,6 @@ from kernel_loader.extensions.shared.products.checks import (
 Norm = Literal["rms", "layer"]
 Weight = Tensor | QuantizedWeight
 
-_MOST_WEIGHTS = 3
 _FLOATS = -1  # in place of a format's number
 NORM_CODES = {name: code for code, name in enumerate((None, *get_args(Norm)))}
 
@@ -103,8 +102,8 @@ def _check(
     **of_norm: Any,
 ) -> Facts:
     count, shape = len(weights), check_rows("x", x)
-    if not 1 <= count <= _MOST_WEIGHTS:
-        raise ValueError(f"weights has {count} items; it must have 1 to {_MOST_WEIGHTS}")
+    if not 1 <= count <= MOST_WEIGHTS:
+        raise ValueError(f"weights has {count} items; it must have 1 to {MOST_WEIGHTS}")
     if biases is not None and len(biases) != count:
         raise ValueError(f"biases has {len(biases)} items, but weights has {count}")
     formats = [weight.format for weight in weights if isinstance(weight, QuantizedWeight)]
@@ -176,7 +175,7 @@ def _multiply(
             operands += (weight._packed, bias, NUMBERS[weight.format], weight.shape[0])
         else:
             operands += (weight, bias, _FLOATS, weight.shape[0])
-    operands += (None, None, _FLOATS, 0) * (_MOST_WEIGHTS - len(weights))
+    operands += (None, None, _FLOATS, 0) * (MOST_WEIGHTS - len(weights))
     before = (norm_weight, norm_bias, NORM_CODES[norm], eps)
     after = (ACTIVATION_CODES[activation], gated, residual)
     return tuple(kernels.forward(x, *before, *after, *operands)[: len(weights) - gated])

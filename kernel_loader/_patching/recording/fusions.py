@@ -15,8 +15,8 @@ from kernel_loader._patching.recording.formulas import RecordedNorm, activations
 from kernel_loader._patching.recording.steps import NORMS, Kind, Step, Tape
 from kernel_loader._patching.routing import attend_for
 from kernel_loader._sdpa.function import TORCH_SDPA
+from kernel_loader.extensions.ops.fused import MOST_WEIGHTS
 
-_MOST_JOINT = 3
 _SYNONYMS = {"multiply": "mul"}
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.linear: functions.linear,
@@ -200,7 +200,7 @@ def _joint_product(graph: Graph, step: Step) -> Fusion | None:
         return None
     linears = [user for user in graph.users[source(step.args[0])] if user.kind is Kind.LINEAR]
     are_ready = all(graph.order[each.args[0]] < graph.order[linears[0]] for each in linears)
-    return _product(graph, linears, ()) if are_ready and 1 < len(linears) <= _MOST_JOINT else None
+    return _product(graph, linears, ()) if are_ready and 1 < len(linears) <= MOST_WEIGHTS else None
 
 
 def _lone_product(graph: Graph, step: Step) -> Fusion | None:

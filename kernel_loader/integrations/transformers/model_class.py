@@ -6,14 +6,13 @@ A hook would not do, since peft calls `forward` past it.
 import functools
 import inspect
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from torch.compiler import is_compiling
 from torch.nn import Module
 from transformers.modeling_utils import ModuleUtilsMixin
 
-from kernel_loader._patching.routing import BOUND_FORWARDS
+from kernel_loader._patching.routing import names_holding, rebind
 from kernel_loader._replay.snapshot import REPLAY
 from kernel_loader._stored import stored
 from kernel_loader.integrations.transformers.attention.code import drops_keywords
@@ -33,9 +32,9 @@ def stock_class(model: Module) -> Any:
 
 def wrap_class(model: Module) -> bool:
     """Returns whether calls reach our `forward`."""
-    if hasattr(type(model), "_stock_model_class"):
-        return "forward" not in vars(model) or bool(_holds(model, type(model)))
-    return _swap_class(model, _wrapped_class(stock_class(model)))
+    if not hasattr(type(model), "_stock_model_class"):
+        _swap_class(model, _wrapped_class(stock_class(model)))
+    return "forward" not in vars(model) or bool(names_holding(model, type(model).forward))
 
 
 def unwrap_class_if_idle(model: Any) -> None:
@@ -56,17 +55,9 @@ def new_wrapped_model(stock: Any) -> Module:
     return model
 
 
-def _holds(model: Module, kind: Any) -> list[str]:
-    """The attributes in which the instance keeps this class's `forward`."""
-    method = MethodType(kind.forward, model)
-    return [name for name in BOUND_FORWARDS if vars(model).get(name) == method]
-
-
-def _swap_class(model: Module, new: Any) -> bool:
-    held = _holds(model, type(model))
+def _swap_class(model: Module, new: Any) -> None:
+    rebind(model, type(model).forward, new.forward)
     model.__class__ = new
-    vars(model).update(dict.fromkeys(held, MethodType(new.forward, model)))
-    return bool(held) or "forward" not in vars(model)
 
 
 @functools.cache
