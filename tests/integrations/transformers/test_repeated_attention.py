@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kernel_loader import patch, record_calls
 from kernel_loader._dispatch import ops
 from kernel_loader.integrations.transformers.attention import bias, repeats
+from kernel_loader.integrations.transformers.attention.function import attention
 from tests.extensions.ops.attention.gpus.conftest import torch_kernels  # noqa: F401
 from tests.support.patching import tiny
 
@@ -110,3 +111,13 @@ def test_a_kernel_that_is_turned_off_within_a_pass_is_not_called(direct, torch_k
         model.layers[2].register_forward_pre_hook(turn_off)
         results(model, None)
     assert torch_kernels.calls == ["flash", "flash", "efficient"]
+
+
+def test_a_mask_of_fewer_dimensions_goes_to_the_op(direct):
+    """More queries than keys, and causal from the top left, make such a mask."""
+    q, k, v = (torch.randn(1, 2, length, 8).half() for length in (5, 3, 3))
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    for layer in [torch.nn.Module().eval() for _ in range(2)]:
+        found, _ = attention(layer, q, k, v, is_causal=True)
+        torch.testing.assert_close(found, expected.transpose(1, 2), atol=2e-3, rtol=0)
+    assert direct == [False, False]

@@ -37,13 +37,12 @@ def textbook(
     cu_seqlens: Tensor | None = None,
     attn_mask: Tensor | None = None,
     **options: Any,
-) -> Tensor:
+) -> Any:
     """Expands each sequence's keys and values."""
     k, v = _expanded(q, latent, rope, _matrix(weight, q))
     if cu_seqlens is None:
-        out: Tensor = attention.textbook(q, k, v, attn_mask=attn_mask, **options)
-        return out
-    rows = []
+        return attention.textbook(q, k, v, attn_mask=attn_mask, **options)
+    rows: list[Any] = []
     for n, length in enumerate(cu_seqlens.diff().tolist()):
         mask = None if attn_mask is None else attn_mask[n, None, ..., :length]
         own = q[n, None], k[n, None, :length], v[n, None, :length]
@@ -119,8 +118,8 @@ def _expanding(q: Tensor, latent: Tensor, rope: Tensor, weight: Any) -> Callable
     matrix = _matrix(weight, q)
 
     def attend() -> Tensor:
-        tensors = (x.transpose(1, 2) for x in (q, *_expanded(q, latent, rope, matrix)))
-        return F.scaled_dot_product_attention(*tensors).transpose(1, 2)
+        k, v = (x.transpose(1, 2) for x in _expanded(q, latent, rope, matrix))
+        return F.scaled_dot_product_attention(q.transpose(1, 2), k, v).transpose(1, 2)
 
     return attend
 

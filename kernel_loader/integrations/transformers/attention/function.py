@@ -34,7 +34,7 @@ from kernel_loader.integrations.transformers.configs import NAME
 def attention(
     module: Any,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | Latent,
     value: Tensor,
     attention_mask: Tensor | None = None,
     dropout: float = 0.0,
@@ -47,18 +47,17 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `(B, H, S, D)`, and returns `(B, S, H, D)`, and the weights if they are asked for."""
-    repeat = None
-    is_usual = position_bias is softcap is s_aux is sinks is None and query.is_cuda
+    plain = position_bias is None and sinks is None  # a packed call takes neither
+    repeat, latent = None, None
+    is_usual = query.is_cuda and plain and softcap is None and s_aux is None
     if is_usual and not is_dynamo_compiling():
         repeat = repeat_of(module, key, attention_mask, (dropout, scaling, is_causal), others)
         if repeat and (out := repeat(query, key, value)) is not None:
             return out, None
     others = with_dropped(others)
-    if latent := key if isinstance(key, Latent) else None:
-        if position_bias is softcap is sinks is None and latent.suits(query, dropout, others):
-            key, value = latent.cached
-        else:
-            (key, value), latent = latent.expand(*latent.cached), None
+    if isinstance(key, Latent):
+        latent = key if plain and softcap is None and key.suits(query, dropout, others) else None
+        key, value = key.cached if latent else key.expand(*key.cached)
     if (
         others.get("output_attentions")
         and "read_index" not in others
@@ -79,7 +78,6 @@ def attention(
     if getattr(module, "training", True):  # eager attention asks this, so some models do not
         options["dropout_p"] = dropout
 
-    plain = position_bias is None and sinks is None  # a packed call takes neither
     if (reads := others.get("read_index")) is not None:  # continuous batching
         if not hasattr(reads, "see"):  # as the trial run's does
             scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}

@@ -17,7 +17,7 @@ from kernel_loader._dispatch.guard import Guard
 from kernel_loader._dispatch.kernel import Kernel
 from kernel_loader._dispatch.mask_notes import layer_id
 from kernel_loader._dispatch.ops import kernel
-from kernel_loader.extensions.core.torch_private import dispatch_modes, version_of
+from kernel_loader.extensions.core.torch_private import dispatch_modes, jit_tracing, version_of
 from kernel_loader.integrations.transformers.attention.keywords import (
     OF_PACKED_CALLS,
     is_collecting,
@@ -81,12 +81,14 @@ _thread = _Thread()
 
 
 def repeat_of(
-    layer: Any, key: Tensor, mask: Any, settings: tuple[Any, ...], others: dict[str, Any]
+    layer: Any, key: Any, mask: Any, settings: tuple[Any, ...], others: dict[str, Any]
 ) -> Repeat | None:
     """None for a call that takes more than its tensors and these settings to tell."""
     if others.get("output_attentions") or not OF_PACKED_CALLS.isdisjoint(others) or is_collecting():
         return None
-    if dispatch_modes() or recording.active or key.is_nested:
+    if type(key) is not Tensor or key.is_nested or dispatch_modes() or jit_tracing():
+        return None
+    if recording.active:  # which counts the op's calls
         return None
     version = None
     if mask is not None:  # a graph must hold the steps that make its bias

@@ -116,7 +116,7 @@ def _with_projections(layer: Any, x: Any, inputs: tuple[str, ...], outputs: list
     return _stand_in(layer, outputs, {name: _Projected(each, x, out) for name, each, out in ready})
 
 
-def _with_latents(layer: Any, x: Tensor, outputs: list[str]) -> Any:
+def _with_latents(layer: Any, x: Any, outputs: list[str]) -> Any:
     if not _attends_by_ours(layer) or EXPAND in layer.__dict__:
         return layer
     return _stand_in(layer, outputs, {EXPAND: functools.partial(unexpanded, layer, x.shape[1])})

@@ -49,7 +49,7 @@ def unexpanded(layer: Any, queries: int, latent: Any, rope: Any) -> tuple[Any, A
     if is_plain and (latent.shape[2] > queries or hasattr(latent, MEANING)):
         weight = weight_of(projection)
         is_shared = latent.shape[1] == rope.shape[1] == 1
-        if is_shared and weight is not None and projection._parameters.get("bias") is None:
+        if is_shared and weight is not None and projection._parameters.get("bias", False) is None:
             return (Latent((latent, rope), weight, expand),) * 2
     return expand(latent, rope)  # type: ignore[no-any-return]
 

@@ -21,7 +21,10 @@ class Started(NamedTuple):
     grid: tuple
     stream: int
     arguments: tuple
-    is_direct: bool
+
+    @property
+    def is_direct(self):
+        return not any(map(torch.is_tensor, self.arguments))
 
 
 class HollowGpu:
@@ -51,8 +54,7 @@ class HollowGpu:
 
         def run(x, y, z, stream, function, metadata, for_hooks, before, after, *arguments):
             assert (function, metadata) == ("function", "metadata")
-            is_direct = not any(map(torch.is_tensor, arguments))
-            self.starts.append(Started(kernel, (x, y, z), stream, arguments, is_direct))
+            self.starts.append(Started(kernel, (x, y, z), stream, arguments))
 
         kernel = object.__new__(CompiledKernel)
         vars(kernel).update(src=source, name=source.name, run=run, _run=run, module="module")

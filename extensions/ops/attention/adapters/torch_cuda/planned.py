@@ -68,7 +68,7 @@ def for_plan(call: Usual, general: Function) -> Function:
     reach, kernel, scale, dropout_p, causal, fits_cudnn = call
     window, is_on = CAUSAL if causal else UNBOUNDED, SWITCHES[kernel]
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, **given: Any) -> Any:
+    def attend(q: Any, k: Any, v: Any, **given: Any) -> Any:
         (k0, k1, k2, k3), (v0, v1, v2, v3) = k.stride(), v.stride()
         offsets = q.storage_offset() | k.storage_offset() | v.storage_offset()
         is_aligned = k3 == v3 == 1 and not (offsets | k0 | k1 | k2 | v0 | v1 | v2) % VECTOR
@@ -114,6 +114,8 @@ def _direct(call: Usual, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -
     trains = kernels.needs_statistics(q, k, v)
     if dropout_p and not flash_drops():
         return None
+    if mask is not None and (mask.dim() != 4 or queries * mask.stride(2) >= pieces.OFFSETS):
+        return None
     if trains and cudnn_choice.seconds_saved(q, k, causal) < _LEAST_SAVED_IN_TRAINING:
         fits_cudnn = False
     if fits_cudnn and cudnn_choice.serves_eagerly(reach, q, k, v, mask, causal, False):
@@ -128,7 +130,7 @@ def _direct(call: Usual, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -
         others = (bias, trains, *others)
     run, is_on = getattr(torch, f"_scaled_dot_product_{kernel}_attention"), SWITCHES[kernel]
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+    def attend(q: Any, k: Any, v: Any) -> Any:
         offsets = q.storage_offset() | k.storage_offset() | v.storage_offset()
         # A recomputation must save what its forward pass did, and hooks may move what is saved.
         if offsets % VECTOR or not is_on() or may_be_recomputed():
