@@ -37,7 +37,7 @@ class Repeat:
     check: Callable[..., bool] | None = None
     attend: Callable[..., Tensor | None] | None = None
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
+    def __call__(self, query: Tensor, key: Any, value: Tensor) -> Tensor | None:
         """None unless the call is known, and can be made."""
         if self.attend and self.check and not (query.is_nested or value.is_nested):
             return self.attend(query, key, value) if self.check(query, key, value) else None
