@@ -82,6 +82,11 @@ def converted(model: Any, format: str, args: argparse.Namespace) -> Path:
         transformers.AutoTokenizer.from_pretrained(MIXTURE).save_pretrained(folder)
         converter, made = args.llama_cpp / "convert_hf_to_gguf.py", Path(folder, path.name)
         words = [sys.executable, converter, folder, "--outtype", format, "--outfile", made]
+        if args.size == "qwen3.5":
+            words.append("--no-mtp")
+        elif args.size == "granite4":  # it knows attention by its published name alone
+            config = Path(folder, "config.json")
+            config.write_text(config.read_text().replace('"full_attention"', '"attention"'))
         done = subprocess.run(words, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(done.stderr[-2000:])
