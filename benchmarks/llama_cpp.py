@@ -45,6 +45,13 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 PROMPT, NEW_TOKENS, BATCH = 256, 32, 8
 DISTINCT_ROWS = 64  # of each matrix; drawing all would take longer than timing them
+# Runs the converter without joining Qwen3.5's projections, which ik_llama.cpp could not load.
+PROJECTIONS_APART = """import os, runpy, sys
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+import conversion.qwen
+conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+runpy.run_path(sys.argv[0], run_name="__main__")"""
 
 
 def float_model(size: str, dtype: torch.dtype, layers: int | None) -> Any:
@@ -69,9 +76,10 @@ def float_model(size: str, dtype: torch.dtype, layers: int | None) -> Any:
     return model.eval()
 
 
-def converted(model: Any, format: str, args: argparse.Namespace) -> Path:
+def converted(model: Any, format: str, args: argparse.Namespace, apart: bool = False) -> Path:
     """The converter needs a tokenizer, which `llama-bench` never uses. Any will do."""
-    path: Path = args.files / f"{args.size}-{model.config.num_hidden_layers}-{format}.gguf"
+    name = f"{args.size}-{model.config.num_hidden_layers}-{format}{'-apart' * apart}.gguf"
+    path: Path = args.files / name
     if path.exists():
         return path
     if not args.llama_cpp or format not in ("bf16", "q8_0"):
@@ -81,7 +89,8 @@ def converted(model: Any, format: str, args: argparse.Namespace) -> Path:
         model.save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(MIXTURE).save_pretrained(folder)
         converter, made = args.llama_cpp / "convert_hf_to_gguf.py", Path(folder, path.name)
-        words = [sys.executable, converter, folder, "--outtype", format, "--outfile", made]
+        python = [sys.executable, *["-c", PROJECTIONS_APART] * apart]
+        words = [*python, converter, folder, "--outtype", format, "--outfile", made]
         if args.size == "qwen3.5":
             words.append("--no-mtp")
         elif args.size == "granite4":  # it knows attention by its published name alone
@@ -121,7 +130,10 @@ def write_gguf(path: Path, model: Any, format: str) -> None:
     writer.close()
 
 
-def their_rates(command: str, path: Path, depth: int) -> list[float]:
+def their_rates(command: str, paths: list[Path], depth: int) -> list[float]:
+    """On the first file that it can load."""
+    path = paths[0]
+
     def run(*flags: object) -> str:
         words = [*shlex.split(command), *map(str, flags)]
         return subprocess.run(words, capture_output=True, text=True).stdout
@@ -134,7 +146,9 @@ def their_rates(command: str, path: Path, depth: int) -> list[float]:
 
     found = rates("-p", PROMPT, "-n", NEW_TOKENS)
     if not found:
-        return [math.nan] * (2 + bool(depth))
+        return (
+            their_rates(command, paths[1:], depth) if paths[1:] else [math.nan] * (2 + bool(depth))
+        )
     if depth and "-gp " in run("-h"):  # as ik_llama.cpp spells it
         return found + rates("-p", 0, "-n", 0, "-gp", f"{depth},{NEW_TOKENS}")
     return found + (rates("-p", 0, "-n", NEW_TOKENS, "-d", depth) if depth else [])
@@ -181,15 +195,19 @@ def compare(format: str, args: argparse.Namespace) -> list[list[str]]:
     )
     float_bytes = 2 * model.num_parameters()
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
+        paths = [Path(folder, "model.gguf")]
         if args.rivals and model.config.model_type == "llama":
-            write_gguf(path, model, format)
+            write_gguf(paths[0], model, format)
         elif args.rivals:
-            path = converted(model, format, args)
+            ways = (False, True) if args.size == "qwen3.5" else (False,)
+            paths = [converted(model, format, args, apart) for apart in ways]
         model = patch(model) if format == "bf16" else quantize(model, format)
         seconds_to_generate(model, (1, 2), 8)
         turns = [
-            [our_rates(model, args.depth), *(their_rates(c, path, args.depth) for c in args.rivals)]
+            [
+                our_rates(model, args.depth),
+                *(their_rates(c, paths, args.depth) for c in args.rivals),
+            ]
             for _ in range(args.turns)
         ]
     ours, *theirs = best = np.max(turns, axis=0)
