@@ -118,7 +118,8 @@ class ConvTask {
     } else {
       memset(inputs_.rows, 0, kept_ * stride_ * sizeof(float));
     }
-    const auto [row, tokens] = sequence;
+    const int64_t row = sequence.row;
+    const Range tokens = sequence.tokens;
     for (int64_t t = 0; t < tokens.size(); ++t) {
       const int64_t token = tokens.begin + t;
       if (t + kTokensAhead < tokens.size() && x.stride[2] == 1) {

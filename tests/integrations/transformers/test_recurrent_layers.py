@@ -9,6 +9,8 @@ import torch
 from torch.testing import assert_close
 
 from kernel_loader import describe, patch, quantize, record_calls
+from kernel_loader._dispatch import ops
+from kernel_loader.extensions.ops import recurrent
 from tests.support.hybrids import FAMILIES, ops_of, tiny, transformers
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -145,3 +147,40 @@ def test_code_that_computes_something_else_is_left_alone(monkeypatch):
     assert recurrent_replacement(mixer).ops == "causal_conv1d, gated_delta_rule"
     monkeypatch.setattr(sys.modules[mixer.__module__], "l2norm", lambda x, **_: x)
     assert recurrent_replacement(mixer).ops == "causal_conv1d"
+
+
+@pytest.fixture
+def as_with_gpu_kernels(monkeypatch):
+    """On meta tensors, which fail on any read by the host, the GPU's backends run references."""
+    monkeypatch.setenv("KERNEL_LOADER_SELF_CHECK", "0")
+    for kind in (recurrent._Triton, recurrent._Fla):
+        monkeypatch.setattr(kind, "devices", ("meta",))
+        monkeypatch.setattr(kind, "_requires", ())
+        monkeypatch.setattr(
+            kind, "_implementation", lambda self: self._declaration._contract().reference
+        )
+    ops.forget()
+    yield
+    ops.forget()
+
+
+@each_kind
+@pytest.mark.usefixtures("as_with_gpu_kernels")
+@pytest.mark.parametrize("has_library", [False, True])
+@torch.no_grad()
+def test_on_a_gpu_a_prompt_keeps_the_library_that_transformers_has(
+    family, has_library, monkeypatch
+):
+    from kernel_loader.integrations.transformers.recurrent import switch
+
+    monkeypatch.setattr(switch, "_has_library", lambda *_: has_library)
+    model = copy.deepcopy(pair(family)[0]).to("meta", torch.bfloat16)
+    layer = next(each for each in model.modules() if hasattr(each, "A_log"))
+    forward = switch.mixer_replacement(type(layer)).forward
+    cache, served = transformers.DynamicCache(config=model.config), []
+    for length in (40, 1):
+        with record_calls() as calls:
+            forward(layer, layer.A_log.new_empty(2, length, 32), cache=cache)
+        served.append([*calls.counts])
+    prompt = [] if has_library else [f"{op}_fla" for op in ops_of(family)]
+    assert served == [prompt, [f"{op}_triton" for op in ops_of(family)]]

@@ -104,7 +104,8 @@ def _conv(
             if not packed or bounds is not None:
                 given = cache, layer_idx, activation, state_idx, bounds
                 return convolved(kernel, conv1d, x, *given).mT
-    return stock(conv1d, hidden_states, cache, layer_idx, activation, state_idx, **keywords)
+    keywords.update(activation=activation, state_idx=state_idx)
+    return stock(conv1d, hidden_states, cache, layer_idx, **keywords)
 
 
 def _scan(

@@ -108,6 +108,14 @@ def test_no_elements_beside_a_huge_size(op, backend):
 
 
 @each_op
+def test_a_compiled_step_writes_the_state(op):
+    kernel, eager, traced = load(op), arguments(op, (2, 1)), arguments(op, (2, 1))
+    compiled = torch.compile(lambda given: kernel(**given), backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        assert_close((compiled(traced), traced["state"]), (kernel(**eager), eager["state"]))
+
+
+@each_op
 def test_gradients_flow_through_the_state(op):
     given = arguments(op, (1, 3), (1, 1, 2, 2))
     given = {name: x.double() if torch.is_tensor(x) else x for name, x in given.items()}
