@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernel_loader.extensions.core.arguments import static
 from kernel_loader.extensions.core.modes import refuse_host_read
 from kernel_loader.extensions.core.rows import widened
 
@@ -55,7 +56,7 @@ def convolved(
         inputs.to(dtype),
         weight.to(dtype)[:, None],
         None if bias is None else bias.to(dtype),
-        padding=width - 1 if state is None else 0,
+        padding=static(width) - 1 if state is None else 0,
         groups=channels,
     )
     out = out[..., :length] if state is None else out[..., -length:]

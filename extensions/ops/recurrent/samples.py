@@ -158,9 +158,9 @@ def _tokens_like(call: Call) -> Tokens:
 
 
 def _conv_probe(call: Call) -> Case:
-    width, *kept = call.limit("widths") or (4, 4)
+    width, kept, *_ = *(call.limit("widths") or (4, 4)), None
     plain = not {"bias", "activation"} & {*call.options}
-    return conv_case("probe", _tokens_like(call), 64, width, *kept, plain=plain, grad=_CONV_GRAD)
+    return conv_case("probe", _tokens_like(call), 64, width, kept, plain, grad=_CONV_GRAD)
 
 
 def _recurrence_probe(case: Callable[..., Case], grad: Sequence[str], call: Call) -> Case:

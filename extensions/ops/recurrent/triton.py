@@ -123,6 +123,7 @@ def recur(
         if Skip is not None:
             out += _of_head(Skip, list_strides[2], head) * v
         tl.store(Out + ((row * length + token) * heads + head) * VALUES + value, out, is_value)
+    tl.debug_barrier()  # several warps may read the same elements of a small tile
     tl.store(State, state, real)
 
 

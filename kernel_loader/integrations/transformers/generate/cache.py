@@ -236,7 +236,7 @@ def grow_in_place(cache: Any, shelf: Shelf | None = None, part: str = "self") ->
     """Swaps the stock layers of a cache that nobody else has. A GPU needs the shelf."""
     pads_rows = {*map(type, cache.layers)} <= {DynamicLayer, DynamicSlidingWindowLayer}
     for place, layer in enumerate(cache.layers):
-        supply = shelf and Supply(shelf, (part, place), len(cache.layers), pads_rows)
+        supply = Supply(shelf, (part, place), len(cache.layers), pads_rows) if shelf else None
         if type(layer) is DynamicLayer:
             cache.layers[place] = GrowingLayer.replacing(vars(layer), supply)
         elif type(layer) is LinearAttentionAndFullAttentionLayer:

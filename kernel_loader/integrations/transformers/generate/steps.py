@@ -69,7 +69,8 @@ class _Step(Pass):
         self._others = others = {key: value for key, value in given.items() if key != name}
         own, crossed, recurrent = _layers_of(model, self._cache)
         side = "decoder_" * (crossed is not None and "encoder_outputs" in given)
-        batch, self._count = _new_tokens(ids := others.get(f"{side}input_ids"))
+        ids: Any = others.get(f"{side}input_ids")
+        batch, self._count = _new_tokens(ids)
         self._own, self._batch, self._device = own, batch, ids.device
         self._on_host, self._rows = is_on_host(ids), batch
         if not self._on_host:
@@ -135,7 +136,7 @@ class _Step(Pass):
         return tensor[: self._batch] if tensor.shape[:1] == (self._rows,) else tensor
 
     def _pad_rows(self, model: Any) -> None:
-        if self._rows != self._batch and mixes_rows(type(model.config)):
+        if self._rows != self._batch and mixes_rows(model.config.__class__):
             raise NotReplayableError("its experts have a capacity, which padding would use up")
         for name, value in self._others.items():
             if type(value) is Tensor and value.shape[-2:] == (self._batch, self._count):

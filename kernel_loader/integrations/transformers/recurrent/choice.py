@@ -42,7 +42,8 @@ def serves(op: str, x: Tensor, cache: Any, layer: int, packed: bool, has_library
 
 def packed_bounds(x: Tensor, keywords: Mapping[str, Any]) -> Tensor | None:
     """None if they are not given in a form that we know."""
-    bounds, numbers = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
+    bounds: Any = keywords.get("cu_seq_lens_q")
+    numbers: Any = keywords.get("seq_idx")
     if is_plain_beside(bounds, x) and (numbers is None or not x.is_cpu):  # with no wait
         return bounds if bounds.dim() == 1 and bounds.dtype in INDEX_DTYPES else None
     if not (is_plain_beside(numbers, x) and numbers.shape == x.shape[:2]):

@@ -29,6 +29,7 @@ def convolved(
     op, length = load("causal_conv1d"), x.shape[1]
     given = conv.weight.squeeze(1), conv.bias, activation and "silu"
     state = None if cache is None else cache.get_conv_state(layer, state_idx=slot)
+    out: Tensor
     if state is not None and state.dtype is x.dtype and _may_write(cache, layer):
         out = op(x, *given, state)
         if slot == 0:

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from kernel_loader import KernelLoader
+from kernel_loader.extensions import builtin_ops
 from kernel_loader.extensions.ops.recurrent.samples import conv_case, delta_case, scan_case
-from tests.support.conformance import assert_conforms
+from tests.support.conformance import assert_conforms, samples_of
 
 CONV, DELTA, SCAN = OPS = ("causal_conv1d", "gated_delta_rule", "selective_scan")
 VALUES = {CONV: "x", DELTA: "v", SCAN: "x"}
@@ -113,6 +114,16 @@ def test_a_compiled_step_writes_the_state(op):
     compiled = torch.compile(lambda given: kernel(**given), backend="aot_eager", fullgraph=True)
     for _ in range(2):
         assert_close((compiled(traced), traced["state"]), (kernel(**eager), eager["state"]))
+
+
+@each_op
+def test_the_first_use_check_tries_a_call_of_the_same_kind(op):
+    contract, samples = builtin_ops()[op]._contract(), samples_of(op)
+    for case in (case for case in samples.cases if case.name != "no_tokens"):
+        call = contract.bind(**case.arguments("float32"))[0]
+        tried = contract.bind(**samples.probe(call).arguments("float32"))[0]
+        assert {*call.features} - {"odd_state"} == {*tried.features} - {"odd_state"}, case
+        assert call.limits == tried.limits, case
 
 
 @each_op
