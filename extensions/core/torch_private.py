@@ -283,7 +283,7 @@ else:
 
 def gpu_settings() -> tuple[Any, ...]:
     """Those by which torch chooses its kernels and their precision."""
-    return (*[get() for get in _setting_getters],)
+    return (*map(operator.methodcaller("__call__"), _setting_getters),)
 
 
 def stop_allocating_to_pool(device_index: int, pool: Any) -> None:

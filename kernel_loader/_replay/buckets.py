@@ -1,7 +1,6 @@
 """The sizes to which a GPU's calls are padded, so that they share graphs."""
 
-from torch import Tensor
-from torch.nn.functional import pad
+from torch import Tensor, constant_pad_nd
 
 _FREE_TOKENS = 512  # up to these, a pass takes about as long as reading its weights
 _LEAST_LENGTH = 16
@@ -23,7 +22,7 @@ def sizes_for(batch: int, length: int) -> tuple[int, int]:
 def padded(tokens: Tensor, rows: int, width: int, value: int = 0) -> Tensor:
     """In its last two dimensions, and with the same strides for every size that it had."""
     below, after = rows - tokens.shape[-2], width - tokens.shape[-1]
-    tokens = pad(tokens, (0, after, 0, below), value=value) if below or after else tokens
+    tokens = constant_pad_nd(tokens, (0, after, 0, below), value) if below or after else tokens
     # A dimension of size 1 may have any stride.
     return tokens.contiguous().view(-1).view(tokens.shape)
 

@@ -110,7 +110,8 @@ def _make_room(device: torch.device, needs: int) -> None:
     """A pool never shrinks, so all its graphs go together."""
     api, pools = api_of(device), [pool for pool in _pools if pool.device == device]
     graphs = [graph for pool in pools for graph in pool.graphs]
-    is_full = sum(each.nbytes for each in (*pools, *graphs)) > _SHARE * memory_of(device)
+    held = sum(pool.nbytes for pool in pools) + sum(graph.nbytes for graph in graphs)
+    is_full = held > _SHARE * memory_of(device)
     for graph in graphs if is_full else ():
         graph._parts, graph.nbytes, graph._pool.nbytes = None, 0, 0
     # During a capture, the allocator cannot give its cache back to make room.

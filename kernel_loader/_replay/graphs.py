@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernel_loader._dispatch.guard import Guard
 from kernel_loader._replay.arguments import Pass
-from kernel_loader._replay.capture import Graph, api_of, require_room
+from kernel_loader._replay.capture import Graph, api_of, has_graphs, require_room
 from kernel_loader._replay.device_steps import DeviceSteps
 from kernel_loader._replay.tape import STEP_BYTES, NotReplayableError, Tape
 from kernel_loader._replay.trial import ANOTHER_RESULT, is_close, put_back
@@ -20,6 +20,9 @@ from kernel_loader.extensions.core.torch_private import current_gpu, current_str
 _MOST_GRAPHS = 4
 # Of the eager call's time. Other calls share the graph, and may have less to compute.
 _SLOWEST = 0.9
+# A GPU that ends a call this long after the host, and by this share, was never short of work.
+_LAG_SECONDS, _LAG_SHARE = 1e-3, 0.2
+IN_THE_KERNELS = "its time is all in the kernels"
 
 
 class Graphs:
@@ -76,7 +79,7 @@ class Graphs:
         (place, graph, seconds), self._on_trial = self._on_trial, None
         self._wait()
         if not self._states and seconds > _SLOWEST * (time.perf_counter() - start):
-            return "its time is all in the kernels"
+            return IN_THE_KERNELS
         if not is_close(found, wanted, self._steps.dtypes):
             return ANOTHER_RESULT
         self._graphs = dict([*self._graphs.items(), (place, graph)][-_MOST_GRAPHS:])
@@ -94,12 +97,23 @@ class Graphs:
         api_of(self._device).current_stream(self._device).synchronize()
 
 
-def may_launch(device: torch.device) -> bool:
-    """Not within a capture of the caller's, which needs the steps themselves."""
+def keeps_busy(device: torch.device, call: Callable[[], Any]) -> tuple[Any, bool]:
+    """The call's result, and whether the host kept the GPU busy, so that a graph gains nothing."""
+    stream = api_of(device).current_stream(device)
+    stream.synchronize()
+    start, result, queued = time.perf_counter(), call(), time.perf_counter()
+    stream.synchronize()
+    return result, time.perf_counter() - queued > _LAG_SECONDS + _LAG_SHARE * (queued - start)
+
+
+def require_graphs(device: torch.device) -> None:
+    if not has_graphs(device):
+        raise NotReplayableError(f"it runs on {device.type}")
     api = api_of(device)
-    if torch.is_autocast_enabled(device.type) or api.is_current_stream_capturing():
-        return False
     if current_gpu() == device.index:
-        return True
-    with api.device(device):
-        return not api.is_current_stream_capturing()
+        is_captured = api.is_current_stream_capturing()
+    else:
+        with api.device(device):
+            is_captured = api.is_current_stream_capturing()
+    if is_captured or torch.is_autocast_enabled(device.type):
+        raise NotReplayableError("it runs under autocast, or within the caller's own capture")

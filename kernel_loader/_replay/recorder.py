@@ -1,5 +1,6 @@
 """Watching one pass, and writing down each operator of torch's and each native kernel of ours."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -64,6 +65,7 @@ class Recorder(UncompiledDispatchMode):
         self._given: dict[StorageWeakRef, tuple[str, int, Tensor]] = {}
         self._states, self._rehearses = given.states, bool(given.rehearse)
         self._device, self._is_for_a_graph = given.device, not is_host(given.device)
+        self._marking = contextlib.ExitStack()
         self._obstacle: NotReplayableError | None = None
         self._launch: tuple[int, set[int]] | None = None  # its first buffer, and what it writes
         for place, tensor in enumerate(held):
@@ -73,9 +75,14 @@ class Recorder(UncompiledDispatchMode):
                 raise NotReplayableError("an input shares its memory with another tensor")
 
     def run(self, call: Callable[[], Any]) -> Any:
-        marked = recording_for_a_graph(self._is_for_a_graph)
-        with marked, listening(self._on_native), HostReads(self), self:
+        with self._marking, listening(self._on_native), HostReads(self), self:
+            self._marking.enter_context(recording_for_a_graph(self._is_for_a_graph))
             return call()
+
+    @property
+    def has_changed_nothing(self) -> bool:
+        """In a pass with no state, any other write is an obstacle, as is a random number."""
+        return self._obstacle is None
 
     def tape(self, result: Any) -> Tape:
         """Raises `NotReplayableError`."""
@@ -97,6 +104,7 @@ class Recorder(UncompiledDispatchMode):
         self._obstacle = self._obstacle or NotReplayableError(reason)
         if self._rehearses:
             raise self._obstacle
+        self._marking.close()  # the rest of the call may wait
 
     def note_read(self, function: Any, args: Any, kwargs: Any, value: Any) -> None:
         """Of a value that reached Python past the dispatcher."""

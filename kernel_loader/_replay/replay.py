@@ -15,11 +15,10 @@ from torch.nn import Module
 
 from kernel_loader._dispatch import recording
 from kernel_loader._replay.arguments import Pass
-from kernel_loader._replay.capture import has_graphs
-from kernel_loader._replay.graphs import Graphs, may_launch
+from kernel_loader._replay.graphs import IN_THE_KERNELS, Graphs, keeps_busy, require_graphs
 from kernel_loader._replay.lengths import derived_tape
 from kernel_loader._replay.program import Program
-from kernel_loader._replay.recorder import Recorder
+from kernel_loader._replay.recorder import Recorder, is_dense
 from kernel_loader._replay.shelf import Shelf
 from kernel_loader._replay.snapshot import Snapshot
 from kernel_loader._replay.tape import STEP_BYTES, NotReplayableError, Tape
@@ -52,7 +51,7 @@ _MOST_MISSES = 16  # beyond the hits
 _MOST_SOURCES = 32  # tapes that are kept, to derive those of other lengths
 # Recording may take this many seconds, and this share of the time of the eager calls since.
 ALLOWANCE, _EARNED = 3.0, 0.2
-_EARNED_ON_A_GPU = 1.0  # where a graph saves nearly all of a call's time
+_EARNED_BY_A_GPU_STEP = 1.0  # which will repeat, and of which a graph saves nearly all
 # A call that takes longer than this for each layer is all kernels, and would gain nothing.
 _SECONDS_FOR_A_LAYER = 5e-4
 
@@ -70,6 +69,7 @@ class _Shape:
         self.wait, self.pause, self.misses = _EAGER_CALLS - on_gpu, _FIRST_PAUSE, 0
         self.seconds = math.inf  # of the fastest eager call
         self.has_failed = False
+        self.is_timed = not on_gpu  # whether a graph is known to have something to gain
 
 
 class _Thread(threading.local):
@@ -231,12 +231,12 @@ class Replay:
     def _pays(self, model: Module, given: Pass, shape: _Shape) -> bool:
         if self._credit <= 0 and not (shape.tapes or shape.on_trial):
             return False
-        if shape.on_gpu:  # the host's clock says nothing yet, so the trial decides
+        if shape.on_gpu:  # the host's clock says nothing yet, so `_learn` asks the GPU
             return True
         self._layers = self._layers or sum(1 for _ in model.modules())
         is_quick = shape.seconds < self._layers * _SECONDS_FOR_A_LAYER
         if not (pays := is_quick or self.any_code or given.states > 0):
-            self.obstacle = "its time is all in the kernels"
+            self.obstacle = IN_THE_KERNELS
         return pays
 
     def _eagerly(self, given: Pass, shape: _Shape) -> Any:
@@ -248,7 +248,7 @@ class Replay:
             _thread.is_inside = False
         seconds = time.perf_counter() - start
         shape.seconds = min(shape.seconds, seconds)
-        earned = _EARNED_ON_A_GPU if shape.on_gpu else _EARNED
+        earned = _EARNED_BY_A_GPU_STEP if shape.on_gpu and given.states else _EARNED
         self._credit = min(self._credit + earned * seconds, ALLOWANCE)
         return result
 
@@ -286,11 +286,27 @@ class Replay:
             shape.on_trial = shape.programs[0]
         if shape.on_trial:
             return self._try(given, shape, snapshot)
-        if given.rehearse is None:
-            result = recorder.run(given.call)
-            self._keep(model, given, shape, snapshot, lambda: recorder.tape(result))
-            return result
         rehearsal = functools.partial(_rehearsed, recorder, given)
+        if not (shape.is_timed or given.states):
+            result, is_busy = keeps_busy(given.device, lambda: self._eagerly(given, shape))
+            shape.is_timed = not is_busy
+            if is_busy:
+                self._fail(shape, IN_THE_KERNELS)
+            elif given.rehearse:
+                self._keep(model, given, shape, snapshot, rehearsal)
+            return result
+        if given.rehearse is None:
+            try:
+                result = recorder.run(given.call)
+            except Exception as error:
+                # Some calls refuse a capture, and cannot tell a recording from one.
+                if not (shape.on_gpu and recorder.has_changed_nothing and not given.states):
+                    raise
+                self._fail(shape, f"it cannot be captured ({error})")
+            else:
+                self._keep(model, given, shape, snapshot, lambda: recorder.tape(result))
+                return result
+            return self._eagerly(given, shape)
         self._keep(model, given, shape, snapshot, rehearsal)
         return self._try(given, shape, snapshot) if shape.on_trial else self._eagerly(given, shape)
 
@@ -306,7 +322,10 @@ class Replay:
             shape.programs, shape.tapes, shape.on_trial, shape.source = (), [], None, None
             self._known = None, {**shapes, key: shape}
             self._known = (snapshot := self.check(model)), self._known[1]
-        if shape.on_gpu and (weight := next(model.parameters(), None)) is not None:
+        if (
+            shape.on_gpu
+            and (weight := next(filter(is_dense, model.parameters()), None)) is not None
+        ):
             release = weakref.WeakMethod(self._release)
             self._weights = weakref.ref(weight.untyped_storage(), lambda _: (release() or bool)())
         self._holds_graphs |= shape.on_gpu
@@ -388,13 +407,6 @@ class Replay:
 
 def plain_pass(model: Module, forward: Forward, args: Any, kwargs: Any) -> Pass:
     return Pass(functools.partial(forward, model, *args, **kwargs), (args, kwargs))
-
-
-def require_graphs(device: torch.device) -> None:
-    if not has_graphs(device):
-        raise NotReplayableError(f"it runs on {device.type}")
-    if not may_launch(device):
-        raise NotReplayableError("it runs under autocast, or within the caller's own capture")
 
 
 def _is_unwatched() -> bool:

@@ -34,8 +34,8 @@ class Shelf:
         with self._lock, torch.inference_mode(False):
             self._kept[key] = alike = self._kept.pop(key, [])
             for storage in filter(is_unused, alike):
-                empty = torch.empty(0, dtype=like.dtype, device=device)
-                return empty.set_(storage, 0, shape).zero_()
+                strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+                return like.new_empty(0).set_(storage, 0, shape, strides).zero_()
             if not _is_spare(device, 2 * siblings * nbytes):
                 return None
             try:

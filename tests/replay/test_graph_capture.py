@@ -3,13 +3,14 @@
 import gc
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from kernel_loader import describe, patch
+from kernel_loader import SeqLenInfo, describe, patch
 from kernel_loader._replay import graphs
 from kernel_loader._replay.arguments import Pass
 from kernel_loader._replay.replay import Replay
@@ -34,7 +35,7 @@ def gpu():
         yield gpu
 
 
-def assert_right(model, calls=5, rows=3):
+def assert_right(model, calls=6, rows=3):
     """The results are compared only after all the calls."""
     inputs = torch.randn(calls, rows, 8)
     found = [model(x) for x in inputs]
@@ -43,7 +44,7 @@ def assert_right(model, calls=5, rows=3):
 
 def test_graphs_share_a_pool_in_any_order_and_overwrite_no_result(gpu):
     models = [patch(Net(), replay=True) for _ in range(2)]
-    inputs = [torch.randn(1 + call % 3, 8) for call in range(36)]
+    inputs = [torch.randn(1 + call % 3, 8) for call in range(42)]
     found = [models[call % 2](x) for call, x in enumerate(inputs)]
     assert_close(found, [Net.forward(models[call % 2], x) for call, x in enumerate(inputs)])
     assert (gpu.captures, len(gpu.pools), len(gpu.replays)) == (6, 1, 6 * (2 + 2))
@@ -77,6 +78,8 @@ def test_changed_weights_and_settings_are_followed(gpu):
         (lambda x: x + x.isfinite().nonzero().sum(), "waits for the device in nonzero"),
         (lambda x: x + 0 * torch.rand_like(x), "random"),
         (lambda x: x + (torch.ones(1, device="meta") + 1).numel(), "not a plain one"),
+        (lambda x: x * SeqLenInfo.materialize(x.isfinite()).max_seqlen, "cannot be captured"),
+        (lambda x: x * len(x.tolist()) * SeqLenInfo.materialize(x != 0).max_seqlen, "tolist"),
     ],
 )
 def test_what_a_graph_cannot_hold_is_never_captured(between, reason, gpu):
@@ -96,7 +99,7 @@ def test_a_failed_capture_leaves_all_sound(fail, gpu):
     assert gpu.current_stream() is gpu.default_stream and gc.isenabled()
     assert not gpu.generator.state.is_locked
     gpu.on_capture = lambda func: gpu.require(not gpu.generator.state.is_locked, "threads draw")
-    assert_right(model, 14)
+    assert_right(model, 15)
     assert len(gpu.pools) == 2 and gpu.replays
 
 
@@ -115,10 +118,11 @@ def test_the_trial_allows_rounding_and_no_more():
         assert not is_close(wrong, want, {torch.bfloat16})
 
 
-def test_a_graph_that_is_no_faster_is_dropped(gpu, monkeypatch):
-    monkeypatch.setattr(graphs, "_SLOWEST", 0.0)
-    assert_right(model := patch(Net(), replay=True))
-    assert "all in the kernels" in describe(model)
+@pytest.mark.parametrize(("limit", "captures"), [("_SLOWEST", 1), ("_LAG_SECONDS", 0)])
+def test_a_graph_that_would_be_no_faster_is_not_kept(limit, captures, gpu):
+    with mock.patch.object(graphs, limit, -1e9):
+        assert_right(model := patch(Net(), replay=True))
+    assert "all in the kernels" in describe(model) and gpu.captures == captures
 
 
 def test_the_memory_of_graphs_is_bounded(gpu):

@@ -120,7 +120,7 @@ def test_a_token_takes_few_launches_few_python_calls_and_no_wait(settings, gpu, 
     def calls_in(count):
         files = []
         run(models[0], count, lambda f, event, _: event == "call" and files.append(f.f_code))
-        return sum("/tests/support/" not in code.co_filename for code in files)
+        return sum(code.co_filename != stand_in.__file__ for code in files)
 
     assert torch.equal(run(models[0], 9), run(models[1], 9))
     run(models[0], 2), run(models[0], 2)  # by now the prompt is a graph too

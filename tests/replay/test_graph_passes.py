@@ -77,7 +77,7 @@ def test_an_encoder_that_padding_would_change_is_not_padded(gpu):
 def test_a_prompt_has_one_graph_for_a_bucket(family, settings, masked, gpu):
     stock = tiny(family, sliding_window=17) if family == "gemma2" else tiny(family)
     model = patch(copy.deepcopy(stock))
-    for given in batches(SIZES, masked):
+    for given in batches([(4, 15)] * 3 + SIZES[3:], masked):
         found, want = (dict(each(**given, **settings)) for each in (model, stock))
         for out in (found, want) if "cache" in want else ():
             assert type(out["cache"]) is transformers.DynamicCache

@@ -26,12 +26,13 @@ def launched(monkeypatch):
     found, run = [], capture.Graph.run
     monkeypatch.setattr(capture.Graph, "run", lambda *args: found.append(args[0]) or run(*args))
     monkeypatch.setattr(graphs, "_SLOWEST", 1e9)
+    monkeypatch.setattr(graphs, "_LAG_SECONDS", 1e9)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with torch.no_grad():
         yield found
 
 
-def assert_right(model, calls=6):
+def assert_right(model, calls=7):
     inputs = torch.randn(calls, 3, 8, device=DEVICE)
     assert_close([model(x) for x in inputs], [Net.forward(model, x) for x in inputs], **CLOSE)
 

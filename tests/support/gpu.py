@@ -256,7 +256,7 @@ def as_gpu():
         mock.patch.multiple(graphs, current_gpu=lambda: None, current_stream_of=gpu.current_stream),
         mock.patch.object(Tensor, "copy_", gpu._copy()),
         mock.patch.multiple(capture, _broken=[], _pools=weakref.WeakSet()),
-        mock.patch.object(graphs, "_SLOWEST", 1e9),  # a stand-in is slow
+        mock.patch.multiple(graphs, _SLOWEST=1e9, _LAG_SECONDS=1e9),  # times mean nothing here
     ):
         yield gpu
     assert not gpu.faults

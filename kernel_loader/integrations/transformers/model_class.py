@@ -83,7 +83,7 @@ def _device(model: Any) -> Any:
                 if parameter is not None:
                     return parameter.device
             waiting += reversed(module._modules.values())
-    return ModuleUtilsMixin.device.fget(model)
+    return next(parameter.device for parameter in model.parameters())
 
 
 def _forward(stock: Any) -> Callable[..., Any]:

@@ -14,10 +14,11 @@ from transformers.utils import ModelOutput
 
 from kernel_loader._replay.arguments import Pass
 from kernel_loader._replay.buckets import padded, sizes_for
-from kernel_loader._replay.replay import Forward, require_graphs
+from kernel_loader._replay.graphs import require_graphs
+from kernel_loader._replay.replay import Forward
 from kernel_loader._replay.tape import NotReplayableError
 from kernel_loader.extensions.core.torch_private import tree_map_only
-from kernel_loader.extensions.core.waiting import is_on_host
+from kernel_loader.extensions.core.waiting import is_host, is_on_host
 from kernel_loader.integrations.transformers.attention.keywords import is_collecting
 from kernel_loader.integrations.transformers.attention.slots import with_padding_behind
 from kernel_loader.integrations.transformers.configs import ATTENTION, NAME
@@ -26,7 +27,7 @@ from kernel_loader.integrations.transformers.generate.cache import GrowingLayer,
 from kernel_loader.integrations.transformers.model_class import stock_class
 from kernel_loader.integrations.transformers.padding import encoders
 
-_CACHE, _KEEP = "cache", "logits_to_keep"
+_CACHE, _KEEP, _ROUTING = "cache", "logits_to_keep", "output_router_logits"
 _BY_TOKEN = {"input_ids", "attention_mask", "position_ids", "token_type_ids"}
 _SETTINGS = {"return_dict", "use_cache", "output_hidden_states", _CACHE, _KEEP}
 _ENCODERS = ("Model", "ForMaskedLM", "ForQuestionAnswering", "Classification")
@@ -39,7 +40,7 @@ def adapt(model: Any, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Pa
     ids, cache = args[0] if args else kwargs.get("input_ids"), kwargs.get(_CACHE)
     is_empty = cache is None or (type(cache) is DynamicCache and _is_new(cache))
     if is_empty and type(ids) is Tensor and not is_on_host(ids) and not is_collecting():
-        given = dict(zip(_parameters(type(model)), args, strict=False), **kwargs)
+        given = dict(zip(_parameters(model.__class__), args, strict=False), **kwargs)
         given = {name: value for name, value in given.items() if value is not None}
         if _is_only_tokens(given) and getattr(model.config, ATTENTION, None) == NAME:
             require_graphs(ids.device)
@@ -48,6 +49,9 @@ def adapt(model: Any, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Pa
                 return _Encoding(model, forward, call, given)
             if _is_decoder(model) and (prompt := _Prompt.of(model, forward, call, given)):
                 return prompt
+    is_routed = kwargs.get(_ROUTING) or vars(model.config).get(_ROUTING)
+    if is_routed and not is_host(model.device):
+        raise NotReplayableError("it returns a loss of its routers, which counts every row")
     return steps.adapt(model, forward, args, kwargs)
 
 
@@ -113,7 +117,7 @@ class _Prompt(_Padded):
     _spare_positions = 4  # some models count from above 0, and would count our padding
 
     @classmethod
-    def of(cls, model: Any, forward: Forward, call: Forward, given: dict[str, Any]) -> Any:
+    def of(cls, model: Any, forward: Forward, call: Forward, given: dict[str, Any]) -> Pass | None:
         cache, length = given.pop(_CACHE, None), given["input_ids"].shape[1]
         uses_cache = given.pop("use_cache", getattr(model.config, "use_cache", None))
         # With no cache, position ids may tell documents apart.
@@ -127,7 +131,9 @@ class _Prompt(_Padded):
         if any(length >= vars(layer).get("sliding_window", 2 * length) for layer in cache.layers):
             return None  # the trial could not compare the tokens that it drops
         prompt = cls(model, forward, call, given)
-        prompt._cache, prompt.key = cache if uses_cache else None, (prompt.key, bool(uses_cache))
+        prompt._cache = cache if uses_cache else None
+        # Only a trial that had padding shows that it does no harm.
+        prompt.key = prompt.key, bool(uses_cache), prompt._width > length
         return prompt
 
     def rehearse(self) -> Any:
@@ -187,8 +193,8 @@ def _is_decoder(model: Any) -> bool:
     kind = stock_class(model)
     if not (kind.__module__.startswith("transformers.") and kind.__name__.endswith(_DECODERS)):
         return False
-    has_cache = _CACHE in _parameters(type(model)) and model._can_compile_fullgraph
-    return has_cache and not steps.mixes_rows(type(model.config))
+    has_cache = _CACHE in _parameters(model.__class__) and model._can_compile_fullgraph
+    return has_cache and not steps.mixes_rows(model.config.__class__)
 
 
 def _tokens_of(cache: Any) -> list[tuple[Tensor, Tensor]]:

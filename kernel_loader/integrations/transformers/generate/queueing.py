@@ -27,7 +27,7 @@ class _LateCheck(utils.DeferredStopCheck):  # type: ignore[misc]
 def queueing(loop: Any) -> Callable[..., Any]:
     """That loop with the late check, unless someone else has wrapped it."""
     is_stock = getattr(loop, "__globals__", None) is vars(utils)
-    return with_globals(loop, {_CHECK: _LateCheck}) if is_stock else loop  # type: ignore[no-any-return]
+    return with_globals(loop, vars(utils) | {_CHECK: _LateCheck}) if is_stock else loop
 
 
 def may_take_an_extra_step(model: Any, kwargs: dict[str, Any]) -> bool:

@@ -86,18 +86,20 @@ def computed(scores: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _sample(
     logits: Tensor, uniform: Tensor | None, settings: Settings, replay: Replay | None
-) -> Any:
+) -> Tensor | None:
     given = settings.arguments
     try:
         if replay is None:
             return _run(_NO_MODEL, logits, uniform, **given)
         if (history := given.get("history")) is not None:
             width = max(1 << history.shape[1].bit_length(), _LEAST_HISTORY)
-            given = given | {"history": padded(history, len(history), width, -1)}
-        return replay.call(_NO_MODEL, _run, (logits, uniform), given)
+            given = given | {"history": padded(history, history.shape[0], width, -1)}
+        tokens: Tensor = replay.call(_NO_MODEL, _run, (logits, uniform), given)
+        return tokens
     except (TypeError, ValueError):  # the stock code accepts it, or raises what callers expect
         return None
 
 
-def _run(_: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return kernel("sample")(*args, **kwargs)
+def _run(_: torch.nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    tokens: Tensor = kernel("sample")(*args, **kwargs)
+    return tokens

@@ -24,7 +24,8 @@ from transformers.utils import ModelOutput
 
 from kernel_loader._replay.arguments import Pass, key_of
 from kernel_loader._replay.buckets import padded
-from kernel_loader._replay.replay import Forward, plain_pass, require_graphs
+from kernel_loader._replay.graphs import require_graphs
+from kernel_loader._replay.replay import Forward, plain_pass
 from kernel_loader._replay.snapshot import REPLAY
 from kernel_loader._replay.tape import NotReplayableError
 from kernel_loader.extensions.core.torch_private import tree_map_only
