@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import transformers
 
-from kernel_loader import QuantizedWeight, quantize
+from kernel_loader import quantize
 from kernel_loader._dispatch.text import columns
 from kernel_loader.integrations.transformers import from_gguf
 
@@ -101,7 +101,10 @@ def speed(args: argparse.Namespace) -> Rows:
         num_key_value_heads=8,
     )
     rows, values = [["", "seconds for a billion weights"]], 0.02 * torch.randn(256, 8192)
-    QuantizedWeight.quantize(values)  # builds the kernels
+    tiny = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=1
+    )
+    quantize(transformers.LlamaForCausalLM(tiny))  # builds the kernels, and imports the rest
     for format in ("q8_0", "q4_k_m"):
         with torch.device("meta"):
             model: Any = transformers.LlamaForCausalLM(config)
@@ -109,7 +112,7 @@ def speed(args: argparse.Namespace) -> Rows:
         for weight in model.parameters():
             flat = weight.view(-1)
             for part in flat.split(values.numel()):
-                part.copy_(values.view(-1)[: len(part)])
+                part[:] = values.view(-1)[: len(part)] if weight.dim() == 2 else 1
         del weight, flat, part
         count = model.num_parameters()
         rows.append([format, f"{seconds(lambda: quantize(model, format)) / count * 1e9:.1f}"])  # noqa: B023

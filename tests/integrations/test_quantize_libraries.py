@@ -1,6 +1,7 @@
 """Quantized models of diffusers, timm and sentence-transformers save and load again."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -55,6 +56,19 @@ def test_a_diffusers_model(dit, part, tmp_path):
         floats.save_pretrained(tmp_path / name)
         again = type(dit).from_pretrained(tmp_path / name)
         torch.testing.assert_close(again.state_dict(), floats.state_dict(), rtol=0, atol=0)
+
+
+def test_a_diffusers_model_is_quantized_while_it_loads(dit, tmp_path, monkeypatch):
+    dit.save_pretrained(tmp_path)
+    load = functools.partial(type(dit).from_pretrained, dtype=torch.bfloat16)
+    expected = quantize(load(tmp_path), "q4_k_m", skip="attn1")
+    config = {"quant_method": "kernel_loader", "format": "q4_k_m", "skip": "attn1"}
+    monkeypatch.setattr("kernel_loader._patching.quantizing.quantize._swap", None)
+    loaded = load(tmp_path, quantization_config=config)
+    loaded.save_pretrained(tmp_path / "blocks")
+    for other in (loaded, load(tmp_path / "blocks")):
+        assert formats_of(other) == formats_of(expected)
+        assert torch.equal(denoised(other), denoised(expected))
 
 
 def test_a_diffusers_pipeline(dit, tmp_path):

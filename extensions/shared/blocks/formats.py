@@ -93,6 +93,7 @@ def split_fields(bytes_: Tensor, bits: int, run: int) -> Tensor:
 
 def joined_fields(fields: Tensor, bits: int, run: int) -> Tensor:
     """The reverse of `split_fields`."""
+    joined: Tensor
     joined, *later = fields.unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
     for place, field in enumerate(later, 1):
         joined = joined.add(field, alpha=1 << place * bits)

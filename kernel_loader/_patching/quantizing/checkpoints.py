@@ -20,6 +20,7 @@ from kernel_loader._patching.quantizing.layers import (
     sizes_of,
     to_blocks,
 )
+from kernel_loader._patching.quantizing.recipes import checked_recipe
 from kernel_loader._patching.quantizing.rules import is_linear, rules_of
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight, check_width, format_named
@@ -36,8 +37,26 @@ METHOD: Any = "kernel_loader"  # the name that checkpoints hold
 _TRIM_VALUES = 4 << 20
 
 
-def checked_formats(formats: Mapping[str, str]) -> dict[str, str]:
-    return {name: format_named(format, FORMATS) for name, format in formats.items()}
+def config_fields(
+    formats: Mapping[str, str] | None = None, format: str = "q8_0", skip: Any = (), **others: Any
+) -> dict[str, Any]:
+    """A checkpoint's `formats` map the name of each quantized layer to its format.
+
+    A user gives the arguments of `quantize` instead, for a checkpoint in floats.
+    """
+    if formats is not None:
+        return {"formats": {name: format_named(each, FORMATS) for name, each in formats.items()}}
+    if unknown := others.keys() - {"quant_method"}:
+        raise TypeError(f"quantization_config has {min(unknown)!r}; it takes format and skip")
+    is_many = isinstance(skip, Iterable) and not isinstance(skip, str)
+    return {"format": checked_recipe(format), "skip": [*skip] if is_many else skip}
+
+
+def check_config(config: Any, is_in_blocks: bool) -> None:
+    if is_in_blocks and not hasattr(config, "formats"):
+        raise ValueError("the checkpoint's quantization_config does not name its formats")
+    if not is_in_blocks and hasattr(config, "formats"):
+        raise ValueError("this checkpoint is in floats; give quantization_config one format")
 
 
 def is_ours(config: Any) -> bool:

@@ -1,7 +1,6 @@
 """Loading quantized models, through transformers' registry of quantizers."""
 
 import copy
-from collections.abc import Iterable
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -9,10 +8,14 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kernel_loader._patching.patch import patch
-from kernel_loader._patching.quantizing.checkpoints import METHOD, Loading, checked_formats
+from kernel_loader._patching.quantizing.checkpoints import (
+    METHOD,
+    Loading,
+    check_config,
+    config_fields,
+)
 from kernel_loader._patching.quantizing.layers import formats_of, to_floats
 from kernel_loader._patching.quantizing.quantize import quantize
-from kernel_loader._patching.quantizing.recipes import checked_recipe
 from kernel_loader._stored import stored
 from kernel_loader.integrations.transformers.probing import require
 from kernel_loader.integrations.transformers.quantized.wide_layers import (
@@ -36,28 +39,8 @@ _PEFT_MARK = "hqq_quantized"
 @stored
 @register_quantization_config(METHOD)
 class BlockConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """A checkpoint's `formats` map the name of each quantized layer to its format.
-
-    A user gives the arguments of `quantize` instead, for a checkpoint in floats.
-    """
-
-    def __init__(
-        self,
-        formats: dict[str, str] | None = None,
-        format: str = "q8_0",
-        skip: str | Iterable[str] = (),
-        **others: Any,
-    ) -> None:
-        self.quant_method = METHOD
-        if formats is not None:
-            self.formats = checked_formats(formats)
-        elif unknown := others.keys() - {"quant_method"}:
-            raise TypeError(f"quantization_config has {min(unknown)!r}; it takes format and skip")
-        else:
-            self.format = checked_recipe(format)
-            self.skip = (
-                [*skip] if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
-            )
+    def __init__(self, formats: dict[str, str] | None = None, **others: Any) -> None:
+        self.__dict__.update(quant_method=METHOD, **config_fields(formats, **others))
 
 
 @stored
@@ -67,10 +50,7 @@ class BlockQuantizer(HfQuantizer):  # type: ignore[misc]
     _attention = None
 
     def validate_environment(self, *args: Any, **others: Any) -> None:
-        if self.pre_quantized and not hasattr(self.quantization_config, "formats"):
-            raise ValueError("the checkpoint's quantization_config does not name its formats")
-        if not self.pre_quantized and hasattr(self.quantization_config, "formats"):
-            raise ValueError("this checkpoint is in floats; give quantization_config one format")
+        check_config(self.quantization_config, self.pre_quantized)
 
     def update_attn_implementation(self, config: Any, *args: Any, **others: Any) -> Any:
         self._attention = config._attn_implementation
