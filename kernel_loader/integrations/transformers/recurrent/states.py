@@ -24,12 +24,11 @@ def convolved(
     activation: str | None,
     slot: int = 0,
     bounds: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """x and the result are `(B, S, C)`. Packed sequences must have no state yet."""
     op, length = load("causal_conv1d"), x.shape[1]
     given = conv.weight.squeeze(1), conv.bias, activation and "silu"
     state = None if cache is None else cache.get_conv_state(layer, state_idx=slot)
-    out: Tensor
     if state is not None and state.dtype is x.dtype and _may_write(cache, layer):
         out = op(x, *given, state)
         if slot == 0:
