@@ -39,15 +39,19 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+# A build of torch 2.6 for CPUs cannot tell, and then no memory counts as free.
+_users_of: Any = getattr(_core, "_storage_Use_Count", lambda storage: None)
+
+
 def is_only_view(tensor: Tensor) -> bool:
     """Whether no other tensor lies in its memory."""
     storage = tensor.untyped_storage()
-    return bool(_core._storage_Use_Count(storage._cdata) == 2)  # the tensor's, and Python's
+    return bool(_users_of(storage._cdata) == 2)  # the tensor's, and Python's
 
 
 def is_unused(storage: torch.UntypedStorage) -> bool:
     """Whether no tensor lies in it."""
-    return bool(_core._storage_Use_Count(storage._cdata) == 1)
+    return bool(_users_of(storage._cdata) == 1)
 
 
 def has_known_handles() -> bool:

@@ -52,6 +52,7 @@ _MOST_SOURCES = 32  # tapes that are kept, to derive those of other lengths
 # Recording may take this many seconds, and this share of the time of the eager calls since.
 ALLOWANCE, _EARNED = 3.0, 0.2
 _EARNED_BY_A_GPU_STEP = 1.0  # which will repeat, and of which a graph saves nearly all
+_EARNED_BY_A_GRAPH = 0.5  # of the time that it saves
 # A call that takes longer than this for each layer is all kernels, and would gain nothing.
 _SECONDS_FOR_A_LAYER = 5e-4
 
@@ -193,6 +194,8 @@ class Replay:
         for program in shape.programs:
             if (result := program.run(given.tensors, snapshot.tensors)) is not MISS:
                 shape.misses -= shape.misses > 0
+                if shape.on_gpu:
+                    self._credit = min(self._credit + _EARNED_BY_A_GRAPH * shape.seconds, ALLOWANCE)
                 return result
         shape.misses += 1
         if shape.misses > _MOST_MISSES:
@@ -226,6 +229,8 @@ class Replay:
                 return self._learn(model, given, key, shape)
         finally:
             self._credit -= max(time.perf_counter() - start - shape.seconds, 0)
+            if shape.on_gpu:  # where a first recording also compiles kernels
+                self._credit = max(self._credit, -ALLOWANCE)
             self._learning.release()
 
     def _pays(self, model: Module, given: Pass, shape: _Shape) -> bool:
@@ -322,14 +327,19 @@ class Replay:
             shape.programs, shape.tapes, shape.on_trial, shape.source = (), [], None, None
             self._known = None, {**shapes, key: shape}
             self._known = (snapshot := self.check(model)), self._known[1]
-        if (
-            shape.on_gpu
-            and (weight := next(filter(is_dense, model.parameters()), None)) is not None
-        ):
-            release = weakref.WeakMethod(self._release)
-            self._weights = weakref.ref(weight.untyped_storage(), lambda _: (release() or bool)())
-        self._holds_graphs |= shape.on_gpu
+        if shape.on_gpu:
+            self._release_with_weights(model)
         return snapshot
+
+    def _release_with_weights(self, model: Module) -> None:
+        self._holds_graphs, replay = True, weakref.ref(self)
+
+        def release(_: Any) -> None:
+            if alive := replay():
+                alive._release()
+
+        if (weight := next(filter(is_dense, model.parameters()), None)) is not None:
+            self._weights = weakref.ref(weight.untyped_storage(), release)
 
     def _keep(
         self,

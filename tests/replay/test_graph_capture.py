@@ -125,6 +125,19 @@ def test_a_graph_that_would_be_no_faster_is_not_kept(limit, captures, gpu):
     assert "all in the kernels" in describe(model) and gpu.captures == captures
 
 
+def test_time_that_graphs_save_pays_for_more_recordings(gpu):
+    assert_right(model := patch(Net(), replay=True))
+    replay = vars(model)["_kernel_loader_replay"]
+    for shape in replay._known[1].values():
+        shape.seconds = 1.0
+    replay._credit = -3.0
+    assert_right(model, rows=2)
+    assert gpu.captures == 1
+    assert_right(model, 20)
+    assert_right(model, rows=2)
+    assert gpu.captures == 2
+
+
 def test_the_memory_of_graphs_is_bounded(gpu):
     model, gpu.memory = patch(Net(), replay=True), 32 * 4000
     for rows in (*range(10, 20), 10):
@@ -135,6 +148,7 @@ def test_the_memory_of_graphs_is_bounded(gpu):
     assert gpu.captures == 11
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the stand-in's addresses hide their end")
 def test_graphs_go_with_the_weights(gpu):
     assert_right(model := patch(Net(), replay=True))
     model.double()
