@@ -34,6 +34,23 @@ def encode(rows: Tensor, format: str, emphasis: Tensor | None = None) -> Tensor:
     return blocks
 
 
+def has_one_pass(matrix: Tensor, format: str) -> bool:
+    is_plain = format == "q8_0" and matrix.dtype is not torch.float64 and not matrix.is_neg()
+    return is_plain and matrix.numel() > 0 and kernels_for(matrix.detach()) is not None
+
+
+def encode_in_one_pass(matrix: Tensor, out: Tensor) -> Tensor:
+    """Fills GGUF's (rows, blocks, bytes), or a CPU's panels."""
+    kernels = kernels_for(matrix := matrix.detach())
+    assert kernels
+    try:
+        kernels.encode_q8_0(matrix, _ENCODERS["q8_0"].largest, out)
+    except ValueError:
+        check_values(matrix, "q8_0")  # which says more
+        raise
+    return out
+
+
 def check_values(weight: Tensor, format: str) -> None:
     """Whatever passes can be encoded."""
     extremes = torch.stack(torch.aminmax(weight.detach()))
@@ -49,10 +66,9 @@ def _q8_0(groups: Tensor, emphasis: Tensor | None) -> Tensor:
         grids = Grids(scales, None, -127, 127)
         scales = scales.gather(-1, best_of(groups, emphasis.expand_as(groups), grids))
         return _block(scales.half(), grids._replace(scales=scales).codes(groups).to(torch.int8))
-    if kernels := kernels_for(groups):
+    if has_one_pass(groups, "q8_0"):
         blocks = groups.new_empty((*groups.shape[:-1], FORMATS["q8_0"].size), dtype=torch.uint8)
-        kernels.encode_q8_0(groups, blocks)
-        return blocks
+        return encode_in_one_pass(groups.flatten(1), blocks)
     scales = groups.abs().amax(-1, keepdim=True) / 127
     scaled = groups * inverse(scales)
     # The cast truncates. With the float just below a half, only halves go away from zero.

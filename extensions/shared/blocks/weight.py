@@ -11,7 +11,7 @@ from kernel_loader.extensions.core.arguments import FLOAT_DTYPES, check_dtype
 from kernel_loader.extensions.core.modes import can_read
 from kernel_loader.extensions.runtime.pages import bytes_on_huge_pages
 from kernel_loader.extensions.shared.blocks import planes
-from kernel_loader.extensions.shared.blocks.encoding import encode
+from kernel_loader.extensions.shared.blocks.encoding import encode, encode_in_one_pass, has_one_pass
 from kernel_loader.extensions.shared.blocks.formats import FORMATS, PANEL_ROWS, pack, unpack
 
 _SLAB_VALUES = 1 << 20  # converted at once, which bounds the working memory
@@ -39,6 +39,9 @@ class QuantizedWeight:
         _check_matrix("weight", weight, FLOAT_DTYPES, "(outputs, inputs)")
         inputs = weight.shape[1]
         check_width("weight", inputs, format)
+        if has_one_pass(weight, format) and not planes.uses_planes(weight.device):
+            packed = empty_packed(format, len(weight), inputs, weight.device)
+            return cls._of(encode_in_one_pass(weight, packed), format, len(weight), inputs)
         return cls._from_rows(weight, lambda rows: encode(rows, format), format, inputs)
 
     @classmethod

@@ -1,5 +1,6 @@
 """`quantize`."""
 
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -78,10 +79,10 @@ def _swap(group: list[Module], format: str, emphasis: Tensor | None) -> None:
     matrix = matrix_of(group[0])
     with torch.inference_mode(False):  # or no gradient could pass through the layer later
         weight = _exactly_in_mxfp4(matrix) if isinstance(group[0], Stack) else None
-        weight = weight or QuantizedWeight._from_rows(
-            matrix, lambda rows: encode(rows, format, emphasis), format, matrix.shape[1]
-        )
-        to_blocks(group, weight, matrix.dtype)
+        if emphasis is not None:
+            encoded = functools.partial(encode, format=format, emphasis=emphasis)
+            weight = QuantizedWeight._from_rows(matrix, encoded, format, matrix.shape[1])
+        to_blocks(group, weight or QuantizedWeight.quantize(matrix, format), matrix.dtype)
 
 
 def _exactly_in_mxfp4(matrix: Tensor) -> QuantizedWeight | None:

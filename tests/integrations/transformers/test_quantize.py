@@ -86,14 +86,14 @@ def test_a_patched_model_generates_on_its_rounded_weights(format, dtype):
 
 
 def test_each_float_weight_is_freed_before_the_next_is_read(monkeypatch):
-    model, alive, original = tiny(), [], QuantizedWeight._from_rows.__func__
+    model, alive, original = tiny(), [], QuantizedWeight.quantize.__func__
     old = [weakref.ref(m.weight) for m in model.modules() if isinstance(m, MATRICES)]
 
     def counting(cls, matrix, *others):
         alive.append(sum(weight() is not None for weight in old))
         return original(cls, matrix, *others)
 
-    monkeypatch.setattr(QuantizedWeight, "_from_rows", classmethod(counting))
+    monkeypatch.setattr(QuantizedWeight, "quantize", classmethod(counting))
     quantize(model)
     assert alive == list(range(len(old), 0, -1))
     assert all(weight() is None for weight in old)

@@ -87,7 +87,9 @@ def test_q8_0_has_the_bytes_of_gguf_near_every_half(isa, searcher):
     matrix = torch.cat([near[:, None].expand(-1, 31), torch.full((len(near), 1), 127)], 1)
     matrix = torch.cat([matrix, normal(40, 32) * torch.logspace(-30, 6, 40)[:, None], 0 * matrix])
     expected = gguf.quantize(matrix.numpy(), gguf.GGMLQuantizationType.Q8_0)
-    assert torch.equal(QuantizedWeight.quantize(matrix).to_gguf(), torch.from_numpy(expected))
+    weight = QuantizedWeight.quantize(matrix)
+    assert torch.equal(weight._packed, QuantizedWeight.from_gguf(expected, "q8_0")._packed)
+    assert torch.equal(encoding.encode(matrix, "q8_0").flatten(1), torch.from_numpy(expected))
 
 
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
