@@ -27,6 +27,7 @@ _HOMES = {
     "new_embedding": "_patching.quantizing.embedding",
     "QuantizedEmbedding": "_patching.quantizing.embedding",
     "ProjectedAttention": "nn._attention",
+    "Stack": "nn._stacks",
     "QuantizedStack": "nn._stacks",
     "new_stack_holder": "nn._stacks",
     "QuantizedExperts": f"{_TRANSFORMERS}.experts.quantized",

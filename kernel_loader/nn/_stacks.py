@@ -14,6 +14,7 @@ from kernel_loader.nn._blocks import BlockLayer
 from kernel_loader.nn._read_only import ReadOnly, refuse_write
 
 
+@stored
 class Stack(Module):
     """Stands for its holder's parameter until that is in blocks."""
 

@@ -94,6 +94,27 @@ def quantized_models(checkpoint):
     return {**models, "state": tied.state_dict()}
 
 
+def partly_quantized(folder):
+    """Releases differ in which of their weights they put in blocks."""
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    from kernel_loader.integrations.transformers import quantize
+
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "num_key_value_heads": 2}
+    sizes = dict(vocab_size=32, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
+    models = {
+        "mixture": language_model("mixtral", intermediate_size=32, **experts),
+        "t5": T5ForConditionalGeneration(T5Config(**sizes)).eval(),
+    }
+    found, tokens = {}, torch.randint(16, (2, 5))
+    for name, model in models.items():
+        quantize(model).save_pretrained(folder / name)
+        given = dict.fromkeys(["input_ids", "decoder_input_ids"][: 1 + (name == "t5")], tokens)
+        found[name] = {"model": pickle.loads(pickle.dumps(model)), "state": model.state_dict()}
+        found[name] |= {"given": given, "logits": model(**given).logits.detach()}
+    return found
+
+
 def quantized_layer():
     weight = QuantizedWeight.quantize(torch.randn(5, 32), "q4_0")
     layer, x = nn.QuantizedLinear(weight, torch.randn(5)), torch.randn(3, 32)
@@ -143,6 +164,7 @@ if __name__ == "__main__":
     torch.save(patched_model(), folder / "patched_model.pt")
     torch.save(other_models(), folder / "other_models.pt")
     torch.save(quantized_models(folder / "checkpoint"), folder / "quantized_models.pt")
+    torch.save(partly_quantized(folder), folder / "partly_quantized.pt")
     torch.save(quantized_layer(), folder / "quantized_layer.pt")
     torch.save(diffusers_layer(), folder / "diffusers_layer.pt")
     runs = {name: optimizer_run(*recipe) for name, recipe in OPTIMIZERS.items()}

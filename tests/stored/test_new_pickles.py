@@ -8,6 +8,7 @@ import torch
 
 import kernel_loader
 from kernel_loader import KernelLoader, NoKernelError, QuantizedWeight, SeqLenInfo, nn, optim
+from tests.stored.record import language_model
 
 LASTING = {"kernel_loader", "kernel_loader.nn", "kernel_loader.optim", "kernel_loader._stored"}
 
@@ -29,6 +30,12 @@ def llama():
     return transformers.LlamaForCausalLM(config)
 
 
+def mixture():
+    pytest.importorskip("transformers")
+    experts = dict(num_local_experts=2, num_experts_per_tok=1, num_key_value_heads=2)
+    return language_model("mixtral", intermediate_size=32, **experts)
+
+
 THINGS = {
     "kernel": lambda: KernelLoader().load("rms_norm"),
     "error": error,
@@ -40,6 +47,7 @@ THINGS = {
     "quantized": lambda: kernel_loader.quantize(encoder()),
     "patched llama": lambda: kernel_loader.patch(llama(), fused_loss=True),
     "quantized llama": lambda: kernel_loader.quantize(llama()),
+    "quantized mixture": lambda: kernel_loader.quantize(mixture()),
 }
 
 

@@ -94,6 +94,24 @@ def test_quantized_models_open_as_pickles_checkpoints_and_state_dicts(release):
     assert_same_logits(stored["transposed"], stored["transposed"]["model"], "flash_attention")
 
 
+@pytest.mark.parametrize("name", ["mixture", "t5"])
+def test_weights_that_a_release_left_in_floats_open_as_floats(release, name):
+    pytest.importorskip("transformers")
+    from kernel_loader import quantize
+    from kernel_loader.integrations.transformers.model_class import stock_class
+
+    stored = opened(release, "partly_quantized")[name]
+    kind = stock_class(stored["model"])
+    config = kind.config_class.from_pretrained(release / name)
+    del config.quantization_config
+    fresh = quantize(kind(config).eval())
+    fresh.load_state_dict(stored["state"])
+    for model in (stored["model"], kind.from_pretrained(release / name), fresh):
+        assert_close(model.state_dict(), stored["state"], rtol=0, atol=0)
+        with torch.no_grad():
+            assert_close(model(**stored["given"]).logits, stored["logits"], atol=2e-5, rtol=1e-5)
+
+
 def test_quantized_weights_and_layers_open(release):
     stored = opened(release, "quantized_layer")
     assert torch.equal(stored["weight"].dequantize(), stored["values"])
