@@ -21,7 +21,8 @@ def widen_before_loading(model: Any) -> None:
 def widen_inputs(model: Any) -> None:
     """T5 does so only if the weight is a tensor, which it is not under `torch.compile`."""
     for layer in model.modules() if model.dtype is torch.float16 else ():
-        is_wide = isinstance(layer, QuantizedLinear) and layer._dtype is torch.float32
+        was_swapped = isinstance(layer, QuantizedLinear) and "_float_class" in vars(layer)
+        is_wide = was_swapped and layer._dtype is torch.float32
         if is_wide and cast_input not in layer._forward_pre_hooks.values():
             layer.register_forward_pre_hook(cast_input)
 
