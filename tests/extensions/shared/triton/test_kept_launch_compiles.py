@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from kernel_loader import KernelLoader
+from kernel_loader import KernelLoader, QuantizedWeight
 from kernel_loader._dispatch import ops
 from kernel_loader.extensions.runtime import kept
+from kernel_loader.extensions.shared.blocks.weight import empty_packed
 from tests.extensions.shared.triton.hollow import HollowGpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.oldest_triton]
@@ -63,6 +64,11 @@ def as_triton_would(gpu, op, args, options):
     return expected
 
 
+def blocks():
+    packed = empty_packed("q4_0", 40, 64, "cpu", in_planes=True)
+    return QuantizedWeight._of(packed, "q4_0", 40, 64)
+
+
 def tables():
     return [half(1, 3, 64)[..., :32] for _ in range(2)]
 
@@ -81,6 +87,8 @@ CALLS = {
         (half(2, 40, 4, 64), half(2, 40, 2, 64), half(2, 40, 2, 64)),
         {"attn_mask": torch.ones(2, 1, 1, 40, dtype=torch.bool), "sinks": torch.ones(4)},
     ),
+    "fused_linear": lambda: ((half(3, 64), [half(16, 64), half(8, 64)]), {"norm": "rms"}),
+    "quantized_linear": lambda: ((half(1, 64), blocks(), half(40)), {}),
     "paged_attention": lambda: (paged(), {"check_indices": False}),
 }
 
