@@ -28,7 +28,7 @@ class _Bits(NamedTuple):
     """Some bits of each code, in a GGUF block."""
 
     place: slice
-    count: int
+    each: int
     run: int
 
 
@@ -83,7 +83,7 @@ class Layout(NamedTuple):
 
 def layout_of(format: str, inputs: int) -> Layout:
     block, count = _BLOCKS[format], inputs // FORMATS[format].values
-    low_bits, high_bits = block.low.count, block.high.count if block.high else 0
+    low_bits, high_bits = block.low.each, block.high.each if block.high else 0
     width = inputs if low_bits == 8 else -(-inputs // 64) * 32
     group, block_bytes = 16 if format == "q6_k" else 32, _size(block.of_block)
     scale_bytes = 16 if format in _SIX_BIT_SCALES else _size(block.of_groups)
@@ -122,7 +122,7 @@ def to_planes(blocks: Tensor, format: str) -> Tensor:
     else:
         planes = [joined_fields(F.pad(low, (0, 2 * layout.width - layout.inputs)), 4, layout.width)]
     if block.high:
-        planes.append(joined_fields(_split(blocks, block.high), block.high.count, 4))
+        planes.append(joined_fields(_split(blocks, block.high), block.high.each, 4))
     scales = blocks[..., block.of_groups]
     planes.append((_widened(scales) if format in _SIX_BIT_SCALES else scales).flatten(1))
     planes.append(blocks[..., block.of_block].flatten(1))
@@ -143,14 +143,14 @@ def from_planes(rows: Tensor, format: str, inputs: int) -> Tensor:
         return plane.unflatten(1, (count, plane.shape[1] // count))
 
     def field(codes: Tensor, bits: _Bits) -> dict[int, Tensor]:
-        return {bits.place.start: by_block(joined_fields(codes, bits.count, bits.run))}
+        return {bits.place.start: by_block(joined_fields(codes, bits.each, bits.run))}
 
     low = low ^ 128 if layout.low_bits == 8 else split_fields(low, 4, layout.width)[:, :inputs]
     scales = _narrowed(by_block(scales)) if format in _SIX_BIT_SCALES else by_block(scales)
     fields = {block.of_block.start: by_block(factors), block.of_groups.start: scales}
     fields.update(field(low, block.low))
     if block.high:
-        fields.update(field(split_fields(high, block.high.count, 4), block.high))
+        fields.update(field(split_fields(high, block.high.each, 4), block.high))
     return torch.cat([fields[start] for start in sorted(fields)], 2)
 
 
@@ -160,7 +160,7 @@ def _size(place: slice) -> int:
 
 def _split(blocks: Tensor, bits: _Bits) -> Tensor:
     field = blocks[..., bits.place]
-    return (field if bits.count == 8 else split_fields(field, bits.count, bits.run)).flatten(1)
+    return (field if bits.each == 8 else split_fields(field, bits.each, bits.run)).flatten(1)
 
 
 def _widened(six_bits: Tensor) -> Tensor:

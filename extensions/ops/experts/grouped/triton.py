@@ -33,7 +33,7 @@ def forward(
     elif method == methods.FEW_ROWS:
         tile = tiling.few_rows_tile([layout], True, gpu)
     else:
-        tile = tiling.many_rows_tile(gpu)
+        tile = tiling.many_rows_tile(layout, gpu)
     down = min(rows, rows // tile.rows + experts + 1)  # each group may end in a part of a tile
     launch(
         kernels.multiply_groups, (down * tile.across(out.shape[1], gated),), x,
@@ -45,18 +45,18 @@ def forward(
 
 
 def backward(
-    grad_out: Tensor, x: Tensor, weight: Tensor, offsets: Tensor, format: int, grad: Tensor
+    grad_out: Tensor, x: Tensor | None, weight: Tensor, offsets: Tensor, format: int, grad: Tensor
 ) -> None:
     """By cuBLAS, an expert at a time, so the host reads the offsets."""
     experts, outputs, start = len(offsets) - 1, grad_out.shape[1], 0
     grad.zero_()
     for expert, count in counts_of(offsets).items():
         rows = slice(start, start := start + count)
-        if format == FLOATS:
+        if x is not None and format == FLOATS:
             torch.mm(grad_out[rows].t(), x[rows], out=grad[expert])
         else:
             packed = weight.unflatten(0, (experts, outputs // PANEL_ROWS))[expert]
-            matrix = launches.blocks_of(packed, _FORMATS[format], outputs, x.shape[1])
+            matrix = launches.blocks_of(packed, _FORMATS[format], outputs, grad.shape[1])
             launches.input_gradient(grad_out[rows], matrix, grad[rows])
 
 
@@ -72,5 +72,5 @@ def _stack(
         raise ValueError("weight must be (experts, outputs, inputs), in the dtype of x")
     if 64 * weight.stride(1) + inputs * weight.stride(2) >= 2**31:  # a tile's offsets have 32 bits
         weight = weight.contiguous()
-    layout = Layout("floats", inputs, inputs, *weight.stride()[1:])
+    layout = Layout("floats", inputs, inputs, weight.stride(1), weight.stride(2))
     return weight, layout._replace(is_aligned=launches.rows_are_aligned(weight)), weight.stride(0)

@@ -22,8 +22,6 @@ def multiply_groups(
     """`outputs` is the width of Out, and `stride` that from one expert's weight to the next."""
     rows, experts = decoded(coded_rows, 1), decoded(coded_experts, 1)
     outputs = decoded(coded_outputs, 1)
-    if tl.program_id(0) == 0:
-        _check(Offsets, experts, rows)
     COUNT: tl.constexpr = TILE // 2 if GATED else TILE
     across = tl.cdiv(outputs, COUNT)
     tile = tl.program_id(0) % across
@@ -50,6 +48,8 @@ def multiply_groups(
         tl.store(
             Out + own.to(tl.int64) * outputs + columns, 0, (own < tokens) & (columns < outputs)
         )
+    if tl.program_id(0) == 0:  # last, where the call of a failed assertion has no registers to save
+        _check(Offsets, experts, rows)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ def few_rows(
         if LAYOUT.is_aligned:
             Rows = tl.multiple_of(Rows, (16, 16, 16))
         Rows += tl.minimum(own // 2, last) * LAYOUT.stride
-    IS_EVEN: tl.constexpr = LAYOUT.width % (PARTS * STEP) == 0 and LAYOUT.inputs % LAYOUT.width == 0
+    IS_EVEN: tl.constexpr = LAYOUT.width % (PARTS * STEP) == 0 and LAYOUT.inputs % 64 == 0
     if PARTS == 1:  # with a third dimension, each warp would take a whole part
         total = tl.zeros((TILE, ROWS), tl.float32)
     else:

@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: disable-error-code="assignment"
 """The sums of one row of x, with no matrix instruction.
 
 A thread takes a run of 16 stored bytes from each row of the tile, and keeps its run of x for all of
@@ -22,7 +23,7 @@ def one_row(X, Gain, W, Up, last, LAYOUT: tl.constexpr, TILE: tl.constexpr, RUNS
     """(1, TILE). With `Up`, its rows alternate with those of `W`."""
     IS_FLOATS: tl.constexpr = LAYOUT.format == "floats"
     RUN: tl.constexpr = 128 // W.dtype.element_ty.primitive_bitwidth
-    IS_EVEN: tl.constexpr = LAYOUT.width % (RUN * RUNS) == 0 and LAYOUT.inputs % LAYOUT.width == 0
+    IS_EVEN: tl.constexpr = LAYOUT.width % (RUN * RUNS) == 0 and LAYOUT.inputs % 64 == 0
     total = tl.zeros((RUNS, TILE), tl.float32)
     for first in range(0, (LAYOUT.width + RUN - 1) // RUN, RUNS):
         runs = first + tl.arange(0, RUNS)

@@ -53,6 +53,6 @@ def few_rows_tile(layouts: Sequence[Layout], is_wide: bool, gpu: GpuFacts) -> Ti
     return tile._replace(stages=2) if gpu.is_amd else tile
 
 
-def many_rows_tile(gpu: GpuFacts) -> Tile:
+def many_rows_tile(layout: Layout, gpu: GpuFacts) -> Tile:
     """For experts, whose rows the host cannot count for cuBLAS. Not tuned."""
-    return Tile(64, 64, 64, 1, 4, 2 if gpu.is_amd else 3)
+    return Tile(64, 64, 32 if layout.low_bits == 4 else 64, 1, 4, 2 if gpu.is_amd else 3)

@@ -22,6 +22,7 @@ CASES = [
     experts("decoding", [1, 0, 0, 1], 288, 64, "mxfp4", bias=True, spare=1, **GATE),
     experts("decoding_floats", [0, 2, 0], 70, 6, bias=True, **GATE),
     experts("prompt", [70, 3], 256, 64, "q6_k", bias=True, spare=2, **GATE),
+    experts("half_a_step", [40], 32, 32, "q4_0"),
     experts("many_experts", [1, *[0] * 126, 1, 0, 1], 8, 3, spare=1),
     experts("many_experts_and_rows", [17, *[0] * 126, 32, 0, 90], 8, 1, spare=1),
 ]

@@ -108,8 +108,8 @@ def test_each_format_with_tails(target, format, rows, outputs, compiled_for):
     assert rows == 1 or any(word in assembly(kernels[-1]) for word in ("mma.sync", "v_mfma"))
 
 
-@pytest.mark.oldest_triton
-@pytest.mark.parametrize(("target", "rows"), on_targets([(1,), (8,)]))
+@pytest.mark.oldest_triton  # which has no linker for AMD
+@pytest.mark.parametrize(("target", "rows"), [("sm90", 1), ("sm86", 8)])
 def test_three_weights_of_two_formats(target, rows, compiled_for):
     kernels = compiled_for(target)
     for outputs in (64, 16, 1):  # new sizes compile nothing new

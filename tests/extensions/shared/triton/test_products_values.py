@@ -1,5 +1,6 @@
 """The products with float and quantized weights, in Triton's interpreter."""
 
+import copy
 import itertools
 
 import pytest
@@ -8,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from kernel_loader import KernelLoader, QuantizedWeight
+from kernel_loader import KernelLoader, QuantizedWeight, quantize, record_calls
+from kernel_loader._dispatch import ops
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.checking.accuracy import mismatches, with_grad
 from kernel_loader.extensions.core.checking.case import KERNEL_DTYPES, Draw
@@ -250,6 +252,33 @@ def test_the_first_use_check_passes_and_finds_a_wrong_layout(op, monkeypatch):
     monkeypatch.setattr(launches, "layout_of", lambda *sizes: layout_of(*sizes)._replace(middle=15))
     with pytest.raises(NoKernelError, match="self-check failed"):
         run("q5_0")
+
+
+def test_a_quantized_model_decodes_and_trains_an_adapter_on_these_kernels(monkeypatch, request):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=1, tie_word_embeddings=True)
+    names = {f"{op}_triton" for op in (*EXACT, "quantized_embedding")}
+    monkeypatch.setenv("KERNEL_LOADER_PREFER", ",".join(names))
+    ops.forget()
+    request.addfinalizer(ops.forget)
+    model = transformers.LlamaForCausalLM(config).eval()
+    stock = copy.deepcopy(model)
+    for name, layer in quantize(model, "q4_0", replay=False).named_modules():
+        if hasattr(layer, "format"):
+            stock.get_submodule(name).weight.data = layer.weight.dequantize()
+
+    def results(model):
+        shift = torch.zeros(1, 17, 32, requires_grad=True)  # in place of an adapter's output
+        embedded = model.model.embed_tokens(torch.arange(17)[None]) + shift
+        model(inputs_embeds=embedded).logits.square().sum().backward()
+        with torch.no_grad():
+            return shift.grad, model(torch.tensor([[5]])).logits
+
+    with record_calls() as calls:
+        got = results(model)
+    assert names <= {*calls.counts}
+    assert_close(got, results(stock), atol=1e-4, rtol=1e-4)
 
 
 def test_an_exported_program_takes_any_number_of_rows_and_trains():
