@@ -21,7 +21,7 @@ from kernel_loader.extensions.core.modes import can_read, is_traced, wants_grad
 from kernel_loader.extensions.core.torch_private import functorch_active, jit_tracing
 from kernel_loader.extensions.ops.experts import GROUPED_LINEAR
 from kernel_loader.extensions.runtime.launcher import only_passes_on
-from kernel_loader.extensions.shared.blocks.formats import FORMATS, NUMBERS, PANEL_ROWS
+from kernel_loader.extensions.shared.blocks.formats import NUMBERS, PANEL_ROWS
 from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products.activations import (
@@ -179,7 +179,7 @@ def _multiply(
         stack, format = weight._packed, NUMBERS[weight.format]
     else:
         stack, format = weight, FLOATS
-    operands = x, stack, offsets, bias, format
+    operands = x, stack, offsets, bias, format, x.shape[1]
     # A gradient needs the sums themselves, and a trace may be asked for one later.
     if any(map(wants_grad, (x, stack, bias))) or (not is_compiling() and jit_tracing()):
         return _activated(kernels.forward(*operands, 0, False)[0], activation, gated)
@@ -189,7 +189,7 @@ def _multiply(
 @GROUPED_LINEAR.outputs("out")
 def _out(
     x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None,
-    format: int, activation: int, gated: bool,
+    format: int, inputs: int, activation: int, gated: bool,
 ) -> Tensor:  # fmt: skip
     """`activation` counts from 1 in its Literal. A quantized weight is its blocks."""
     experts = offsets.shape[0] - 1
@@ -199,12 +199,11 @@ def _out(
 
 @GROUPED_LINEAR.outputs("grad", of="backward")
 def _grad(
-    grad_out: Tensor, x: Tensor | None, weight: Tensor, offsets: Tensor, format: int
+    grad_out: Tensor, x: Tensor | None, weight: Tensor, offsets: Tensor, format: int, inputs: int
 ) -> Tensor:
     """That of a float weight, or else that of x."""
     if format == FLOATS:
         return weight.new_empty(weight.shape)
-    inputs = weight.shape[1] * FORMATS[[*NUMBERS][format]].values
     return grad_out.new_empty((grad_out.shape[0], inputs))
 
 
@@ -216,6 +215,7 @@ def _gradient(
     weight: Tensor,
     offsets: Tensor,
     format: int,
+    inputs: int,
     activation: int,
     gated: bool,
     wants_x: bool,
@@ -229,12 +229,13 @@ def _gradient(
         sums = grad_out.new_zeros((offsets.shape[0], grad_out.shape[1]), dtype=torch.float32)
         found["bias"] = sums.index_add(0, expert_of_each(grad_out, offsets), grad_out.float())[:-1]
     if wants_x and format == FLOATS:
-        (found["x"],) = kernels.forward(grad_out, weight.mT, offsets, None, format, 0, False)
+        operands = grad_out, weight.mT, offsets, None, format, grad_out.shape[1]
+        (found["x"],) = kernels.forward(*operands, 0, False)
     if wants_weight and x is not None and torch.is_grad_enabled():  # for a second derivative
         owners = expert_of_each(x, offsets)[:, None]
         masks = (owners == expert for expert in range(weight.shape[0]))
         found["weight"] = torch.stack([grad_out.where(m, 0).t() @ x.where(m, 0) for m in masks])
     elif wants_weight or (wants_x and format != FLOATS):
         name = "weight" if wants_weight else "x"
-        (found[name],) = kernels.backward(grad_out, x, weight, offsets, format)
+        (found[name],) = kernels.backward(grad_out, x, weight, offsets, format, inputs)
     return found

@@ -19,8 +19,8 @@ class Products:
     def kernel_for(self, inputs: Mapping[str, Any]) -> Callable[..., None]:
         return (self._floats if inputs["format"] == FLOATS else self._blocks).grouped
 
-    def forward(self, out: Tensor, **inputs: Any) -> None:
-        self.kernel_for(inputs)(**inputs, out=out)
+    def forward(self, out: Tensor, inputs: int, **others: Any) -> None:
+        self.kernel_for(others)(**others, out=out)
 
     def backward(
         self,
