@@ -19,6 +19,7 @@ from kernel_loader.extensions.core.torch_private import (
     jit_tracing,
 )
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
+from kernel_loader.extensions.shared.products.methods import MOST_ROWS
 from kernel_loader.nn import QuantizedLinear
 from kernel_loader.nn._torch_serves import torch_serves
 
@@ -27,7 +28,6 @@ NO_ACTIVATION, RELU, SILU, GELU, TANH_GELU = range(5)
 # The stock classes that compute `x @ weight.T + bias`, and whether their weight is transposed.
 LINEAR_CLASSES: dict[type, bool] = {torch.nn.Linear: False}
 
-_MOST_GPU_ROWS = 16  # with more, the vendor's product is the faster, and asking only costs time
 _ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
 _forwards = {kind: kind.forward for kind in (torch.nn.Linear, QuantizedLinear)}  # as first seen
 
@@ -43,8 +43,8 @@ def is_plain_inference(x: Any) -> bool:
     """Whether nothing would differentiate, cast or trace what a layer does with x."""
     if type(x) is not Tensor or torch.is_grad_enabled() or x.is_nested:
         return False
-    if not (x.is_cpu or jit_tracing()) and x.shape[:-1].numel() > _MOST_GPU_ROWS:
-        return False
+    if not (x.is_cpu or jit_tracing()) and x.shape[:-1].numel() > MOST_ROWS:
+        return False  # the vendor's product is the faster, and asking only costs time
     if is_traced() or functorch_active() or watcher() or has_global_hooks():
         return False
     if x.is_cpu:

@@ -19,11 +19,10 @@ from kernel_loader.extensions.core.indices import check_values
 from kernel_loader.extensions.core.rows import widened
 from kernel_loader.extensions.ops.attention import LATENT_ATTENTION
 from kernel_loader.extensions.ops.attention.options import AnyWindow, Window, score_features
-from kernel_loader.extensions.shared.blocks.formats import NUMBERS
+from kernel_loader.extensions.shared.blocks.formats import FLOATS, NUMBERS
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 
 Weight = Tensor | QuantizedWeight
-_FLOATS = -1  # in place of a format's number
 
 
 def _weight(name: str, value: Any) -> Weight:
@@ -153,7 +152,7 @@ def _attend(
     window: Window | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    (_, _, heads, dim), stored = q.shape, (weight, _FLOATS)
+    (_, _, heads, dim), stored = q.shape, (weight, FLOATS)
     if isinstance(weight, QuantizedWeight):
         stored = weight._packed, NUMBERS[weight.format]
     if attn_mask is not None and attn_mask.dim() < 4:

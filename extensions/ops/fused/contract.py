@@ -13,7 +13,7 @@ from kernel_loader.extensions.core.call import Facts
 from kernel_loader.extensions.core.rows import check_rows, row_features, widened
 from kernel_loader.extensions.ops.fused import FUSED_LINEAR, MOST_WEIGHTS
 from kernel_loader.extensions.runtime.launcher import only_passes_on
-from kernel_loader.extensions.shared.blocks.formats import NUMBERS
+from kernel_loader.extensions.shared.blocks.formats import FLOATS, NUMBERS
 from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products.activations import (
@@ -30,7 +30,6 @@ from kernel_loader.extensions.shared.products.checks import (
 Norm = Literal["rms", "layer"]
 Weight = Tensor | QuantizedWeight
 
-_FLOATS = -1  # in place of a format's number
 NORM_CODES = {name: code for code, name in enumerate((None, *get_args(Norm)))}
 
 
@@ -174,8 +173,8 @@ def _multiply(
         if isinstance(weight, QuantizedWeight):
             operands += (weight._packed, bias, NUMBERS[weight.format], weight.shape[0])
         else:
-            operands += (weight, bias, _FLOATS, weight.shape[0])
-    operands += (None, None, _FLOATS, 0) * (MOST_WEIGHTS - len(weights))
+            operands += (weight, bias, FLOATS, weight.shape[0])
+    operands += (None, None, FLOATS, 0) * (MOST_WEIGHTS - len(weights))
     before = (norm_weight, norm_bias, NORM_CODES[norm], eps)
     after = (ACTIVATION_CODES[activation], gated, residual)
     return tuple(kernels.forward(x, *before, *after, *operands)[: len(weights) - gated])

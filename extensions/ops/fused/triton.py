@@ -4,14 +4,13 @@ from torch import Tensor
 
 from kernel_loader.extensions.ops.fused import triton_kernels as kernels
 from kernel_loader.extensions.ops.fused.contract import NORM_CODES
-from kernel_loader.extensions.shared.blocks.formats import NUMBERS
+from kernel_loader.extensions.shared.blocks.formats import NAMES
 from kernel_loader.extensions.shared.products.activations import ACTIVATION_NAMES
 from kernel_loader.extensions.shared.products.methods import FEW_ROWS, LIBRARY
 from kernel_loader.extensions.shared.triton.launch import launch
 from kernel_loader.extensions.shared.triton.products import launches
 from kernel_loader.extensions.shared.triton.rows import coded
 
-_FORMATS = {number: name for name, number in NUMBERS.items()}
 _NORMS = [*NORM_CODES]
 _BLOCK = 2048
 
@@ -31,7 +30,7 @@ def forward(
         (weight_3, format_3, outputs_3, bias_3),
     ]
     matrices = [
-        launches.matrix_of(x, values, _FORMATS.get(number), count, added)
+        launches.matrix_of(x, values, NAMES.get(number), count, added)
         for values, number, count, added in given
         if values is not None
     ]

@@ -13,6 +13,8 @@ from torch import Tensor
 
 Name = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "mxfp4"]
 NUMBERS = {name: number for number, name in enumerate(get_args(Name))}  # as the kernels know them
+NAMES: dict[int, str] = dict(enumerate(NUMBERS))
+FLOATS = -1  # in place of a format's number
 
 PANEL_ROWS = 32
 _FIELD_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

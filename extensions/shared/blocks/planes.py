@@ -140,7 +140,7 @@ def from_planes(rows: Tensor, format: str, inputs: int) -> Tensor:
     low, high, scales, factors, _ = rows.flatten(1).tensor_split(places, 1)
 
     def by_block(plane: Tensor) -> Tensor:
-        return plane.unflatten(1, (count, plane.shape[1] // count))
+        return torch.unflatten(plane, 1, (count, plane.shape[1] // count))
 
     def field(codes: Tensor, bits: _Bits) -> dict[int, Tensor]:
         return {bits.place.start: by_block(joined_fields(codes, bits.each, bits.run))}

@@ -21,7 +21,7 @@ from kernel_loader.extensions.core.modes import can_read, is_traced, wants_grad
 from kernel_loader.extensions.core.torch_private import functorch_active, jit_tracing
 from kernel_loader.extensions.ops.experts import GROUPED_LINEAR
 from kernel_loader.extensions.runtime.launcher import only_passes_on
-from kernel_loader.extensions.shared.blocks.formats import NUMBERS, PANEL_ROWS
+from kernel_loader.extensions.shared.blocks.formats import FLOATS, NUMBERS, PANEL_ROWS
 from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products.activations import (
@@ -34,7 +34,6 @@ from kernel_loader.extensions.shared.products.host import product_size, shape_tr
 
 Weight = Tensor | QuantizedWeight
 
-FLOATS = -1  # in place of a format's number
 _BAD_OFFSETS = "offsets must rise from 0 to at most the number of rows of x"
 
 

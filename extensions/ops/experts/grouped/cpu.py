@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from kernel_loader.extensions.ops.experts.grouped.contract import FLOATS, counts_of
+from kernel_loader.extensions.ops.experts.grouped.contract import counts_of
 from kernel_loader.extensions.runtime.native import NativeLibrary
+from kernel_loader.extensions.shared.blocks.formats import FLOATS
 from kernel_loader.extensions.shared.blocks.gradient import gradient_of_x
 
 

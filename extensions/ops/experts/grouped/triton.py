@@ -4,16 +4,14 @@ import torch
 from torch import Tensor
 
 from kernel_loader.extensions.ops.experts.grouped import triton_kernels as kernels
-from kernel_loader.extensions.ops.experts.grouped.contract import FLOATS, counts_of
-from kernel_loader.extensions.shared.blocks.formats import NUMBERS, PANEL_ROWS
+from kernel_loader.extensions.ops.experts.grouped.contract import counts_of
+from kernel_loader.extensions.shared.blocks.formats import FLOATS, NAMES, PANEL_ROWS
 from kernel_loader.extensions.shared.blocks.planes import Layout
 from kernel_loader.extensions.shared.products import methods
 from kernel_loader.extensions.shared.products.activations import ACTIVATION_NAMES
 from kernel_loader.extensions.shared.triton.launch import WITH_ASSERTIONS, gpu_of, launch
 from kernel_loader.extensions.shared.triton.products import launches, tiling
 from kernel_loader.extensions.shared.triton.rows import coded
-
-_FORMATS = [*NUMBERS]
 
 
 def forward(
@@ -56,7 +54,7 @@ def backward(
             torch.mm(grad_out[rows].t(), x[rows], out=grad[expert])
         else:
             packed = weight.unflatten(0, (experts, outputs // PANEL_ROWS))[expert]
-            matrix = launches.blocks_of(packed, _FORMATS[format], outputs, grad.shape[1])
+            matrix = launches.blocks_of(packed, NAMES[format], outputs, grad.shape[1])
             launches.input_gradient(grad_out[rows], matrix, grad[rows])
 
 
@@ -66,7 +64,7 @@ def _stack(
     """The weights, the layout of a row, and the stride from one expert to the next."""
     inputs = x.shape[1]
     if format != FLOATS:
-        matrix = launches.blocks_of(weight, _FORMATS[format], experts * outputs, inputs)
+        matrix = launches.blocks_of(weight, NAMES[format], experts * outputs, inputs)
         return matrix.values, matrix.layout, outputs * matrix.layout.stride
     if weight.shape != (experts, outputs, inputs) or weight.dtype != x.dtype:
         raise ValueError("weight must be (experts, outputs, inputs), in the dtype of x")
