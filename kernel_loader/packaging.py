@@ -16,34 +16,45 @@ from setuptools.command.build_ext import build_ext
 from kernel_loader.extensions.core.bases.cpp import _CppExtension
 from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.op import Op
+from kernel_loader.op_builder import zig
 from kernel_loader.op_builder.environment import SettingError, read_switch, split_names
 from kernel_loader.op_builder.errors import BuildError, CompileError, announce
 from kernel_loader.op_builder.spec import PREBUILT, BuildSpec
+from kernel_loader.op_builder.target import WHEEL_TARGETS, describing_for, requested_tag
+from kernel_loader.op_builder.toolchain import lacks_only_zig
 
 __all__ = ["setup_options"]
 
 
 def setup_options(extensions: Iterable[type[_Extension] | Op]) -> dict[str, Any]:
-    """Keywords for `setuptools.setup`. They compile nothing unless BUILD_EXT asks."""
+    """Keywords for `setuptools.setup`. They compile nothing unless BUILD_EXT or BUILD_FOR asks."""
     specs: list[BuildSpec] = []
     modules = []
     try:
-        for extension in _requested(extensions):
-            description = extension.build_aot()
+        tag = requested_tag()
+        target = WHEEL_TARGETS[tag] if tag else None
+        with describing_for(target):
+            descriptions = [found.build_aot() for found in _requested(extensions, bool(tag))]
+        for description in descriptions:
             if isinstance(description, setuptools.Extension):  # as ColossalAI's return
                 modules.append(description)
             else:
                 specs += description or ()
+        if tag and (modules or any(spec.target != target for spec in specs)):
+            raise SettingError("BUILD_FOR cannot serve an extension with its own build_aot()")
+        needs_zig = any(not (spec.abi or spec.cuda) for spec in specs) and lacks_only_zig(target)
     except (BuildError, SettingError) as error:
         raise SystemExit(f"error: {error}") from None
     options: dict[str, Any] = {"cmdclass": {"build": _FreshBuild}}
+    if needs_zig:
+        options["setup_requires"] = [zig.REQUIREMENT]  # pip and build then install it
     if specs or modules:
         options["distclass"] = _NativeDistribution
         options["cmdclass"]["build_ext"] = _build_command(specs, bool(modules))
     if modules:
         options["ext_modules"] = modules
     elif specs and not any(spec.abi for spec in specs):
-        options["cmdclass"]["bdist_wheel"] = _AnyPythonWheel
+        options["cmdclass"]["bdist_wheel"] = _wheel_command(tag)
     return options
 
 
@@ -52,9 +63,12 @@ class _NativeDistribution(setuptools.Distribution):  # type: ignore[misc]
         return True
 
 
-class _AnyPythonWheel(bdist_wheel):  # type: ignore[misc]
-    def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+def _wheel_command(platform_tag: str | None) -> type:
+    class AnyPythonWheel(bdist_wheel):  # type: ignore[misc]
+        def get_tag(self) -> tuple[str, str, str]:
+            return "py3", "none", platform_tag or super().get_tag()[2]
+
+    return AnyPythonWheel
 
 
 class _FreshBuild(build):  # type: ignore[misc]
@@ -66,9 +80,9 @@ class _FreshBuild(build):  # type: ignore[misc]
         super().run()
 
 
-def _requested(listed: Iterable[type[_Extension] | Op]) -> list[_Extension]:
+def _requested(listed: Iterable[type[_Extension] | Op], by_default: bool) -> list[_Extension]:
     try:
-        if not read_switch("BUILD_EXT", False):
+        if not read_switch("BUILD_EXT", by_default):
             return []
         patterns: tuple[str, ...] = ()
     except SettingError:

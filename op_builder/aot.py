@@ -33,7 +33,7 @@ def _prebuild_one(spec: BuildSpec, destination: str, jobs: int, stopped: threadi
         if stopped.is_set():
             raise CancelledError
 
-    toolchain, sources = toolchain_for(spec.uses_cuda), spec.scan()
+    toolchain, sources = toolchain_for(spec.uses_cuda, bool(spec.abi), spec.target), spec.scan()
     announce(f"compiling {spec.title}")
     deadline = Deadline(spec.title)
     with private_folder() as folder:

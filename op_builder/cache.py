@@ -36,6 +36,10 @@ def builds_folder() -> str:
     return os.path.join(cache_folder(), f"builds-v{FORMAT}")
 
 
+def zig_folder() -> str:
+    return os.path.join(cache_folder(), "zig-libraries")
+
+
 def folder_for_torch_builds() -> str:
     """One for each Python and torch, since torch's builder does not tell them apart."""
     import torch

@@ -7,11 +7,12 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kernel_loader.op_builder import nvcc
+from kernel_loader.op_builder import nvcc, zig
 from kernel_loader.op_builder.deadline import Deadline
 from kernel_loader.op_builder.errors import CompileError, IsaRefusedError
 from kernel_loader.op_builder.isa import ALL_ISAS
@@ -53,8 +54,10 @@ def compile_library(
         output: _compile_command(spec, toolchain, source, output)
         for source, output in zip(spec.sources, objects, strict=True)
     }
-    steps[_LIBRARY] = _link_command(spec, toolchain, objects)
-    status, output = run(_write_plan(folder, steps, jobs))
+    for steps[_LIBRARY] in _link_commands(spec, toolchain, objects):
+        status, output = _run_steps(folder, steps, jobs, run)
+        if status == 0 or "undefined" not in output:
+            break
     library = os.path.join(folder, _LIBRARY)
     digest = file_digest(library)
     if status == 0 and digest and os.path.getsize(library):
@@ -79,36 +82,50 @@ def _compile_command(spec: BuildSpec, toolchain: Toolchain, source: str, output:
     common += ["-MMD", "-MF", f"{output}.d", "-c", "-o", output]
     if toolchain.nvcc and source.endswith(".cu"):
         return [*toolchain.nvcc.command, *spec.nvcc_flags, *common, source]
-    flags = [*spec.cxx_flags, *environment_flags(spec)]
+    flags = toolchain.cxx.spelled([*spec.cxx_flags, *environment_flags(spec)])
     if source.endswith(".c"):
         flags = ["-x", "c", *(flag for flag in flags if not re.match(r"-std=\w+\+\+", flag))]
     return [*toolchain.cxx.command, *flags, *common, source]
 
 
-def _link_command(spec: BuildSpec, toolchain: Toolchain, objects: list[str]) -> list[str]:
-    flags = [
-        flag for flag in (*spec.cxx_flags, *environment_flags(spec)) if flag not in _NEVER_LINKED
-    ]
+def _link_commands(spec: BuildSpec, toolchain: Toolchain, objects: list[str]) -> list[list[str]]:
+    """A later one is for when the one before it misses a symbol."""
+    given = (*spec.cxx_flags, *environment_flags(spec))
+    flags = [flag for flag in given if flag not in _NEVER_LINKED]
     if toolchain.nvcc:  # it alone knows where its toolkit keeps the CUDA runtime
         driver, flags = toolchain.nvcc.command, [*spec.nvcc_flags, *nvcc.for_linker(flags)]
     else:
         driver = toolchain.cxx.command
     folders = [f"-L{folder}" for folder in spec.library_dirs]
     # Flags come after the objects, because a library serves only what comes before it.
-    return [*driver, "-shared", *folders, *objects, *flags, *spec.link_flags, "-o", _LIBRARY]
+    link = [*driver, "-shared", *folders, *objects, *flags, *spec.link_flags, "-o", _LIBRARY]
+    return zig.link_commands(link, spec.system) if toolchain.cxx.is_zig else [link]
 
 
-def _write_plan(folder: str, steps: dict[str, list[str]], jobs: int) -> list[str]:
-    """Each step is a script, because ninja's syntax cannot spell every path."""
-    plan = ["rule run", f"  command = {SHELL} $out.sh"]
-    for output, command in steps.items():
-        Path(folder, f"{output}.sh").write_bytes(os.fsencode(guarded_script(command)))
-        inputs = [step for step in steps if step != output] if output == _LIBRARY else []
-        plan.append(" ".join([f"build {output}: run", *inputs]))
-    Path(folder, "build.ninja").write_text("\n".join(plan) + "\n")
+def _run_steps(folder: str, steps: dict[str, list[str]], jobs: int, run: Run) -> tuple[int, str]:
     if ninja := find_ninja():
-        return [ninja, "-j", str(jobs)]
-    return [SHELL, "-c", " && ".join(f"{SHELL} {output}.sh" for output in steps)]
+        _write_plan(folder, steps)
+        return run([ninja, "-j", str(jobs)])
+    printed = ""
+    for command in steps.values():
+        status, output = run(command)
+        printed += output
+        if status:
+            break
+    return status, printed
+
+
+def _write_plan(folder: str, steps: dict[str, list[str]]) -> None:
+    plan = ["rule run", "  command = $line"]
+    for output, command in steps.items():
+        if sys.platform == "win32":
+            line = subprocess.list2cmdline(command).replace("$", "$$")
+        else:  # a script, because ninja's syntax cannot spell every path
+            Path(folder, f"{output}.sh").write_bytes(os.fsencode(guarded_script(command)))
+            line = f"{SHELL} {output}.sh"
+        inputs = [step for step in steps if step != output] if output == _LIBRARY else []
+        plan += [" ".join([f"build {output}: run", *inputs]), f"  line = {line}"]
+    Path(folder, "build.ninja").write_bytes(os.fsencode("\n".join(plan) + "\n"))
 
 
 def _run(
@@ -120,6 +137,8 @@ def _run(
     # The compiler looks for its assembler and linker on PATH.
     path = [os.environ.get("PATH"), os.path.dirname(toolchain.cxx.command[0]), os.defpath]
     settings = {"PATH": os.pathsep.join(filter(None, path)), "TMPDIR": ".", "LC_ALL": "C"}
+    if toolchain.cxx.is_zig:
+        settings |= zig.environment(folder)
     # A file, since a pipe would stay open in any child that another thread forks meanwhile.
     log = Path(folder, "output.log")
     environment = {**os.environ, **settings, "NINJA_STATUS": "[ninja] "}
@@ -140,7 +159,8 @@ def _run(
 def _lacks_isa(toolchain: Toolchain, name: str, folder: str, run: Run) -> bool:
     def compiles(isa: str) -> bool:
         Path(folder, "probe.cpp").write_text(ALL_ISAS[isa].probe)
-        return run([*toolchain.cxx.command, *ALL_ISAS[isa].flags, "-c", "probe.cpp"])[0] == 0
+        flags = toolchain.cxx.spelled(ALL_ISAS[isa].flags)
+        return run([*toolchain.cxx.command, *flags, "-c", "probe.cpp"])[0] == 0
 
     return not compiles(name) and compiles("generic")
 

@@ -60,7 +60,8 @@ def sweep(parent: str, idle_for: float = DAY) -> int:
     for work in _children(parent, _WORK):
         with contextlib.suppress(OSError):
             status = work.stat()
-            if status.st_uid == os.geteuid() and time.time() - status.st_mtime >= idle_for:
+            is_ours = not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
+            if is_ours and time.time() - status.st_mtime >= idle_for:
                 shutil.rmtree(work.path)
                 count += 1
     return count

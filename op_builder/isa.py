@@ -70,9 +70,10 @@ def architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
-def architecture_isas() -> tuple[str, ...]:
-    """Every set of this architecture, slowest first, whether or not this CPU has it."""
-    return tuple(name for name, isa in ISAS.items() if isa.architecture in (None, architecture()))
+def architecture_isas(of: str | None = None) -> tuple[str, ...]:
+    """Every set of this architecture or another, slowest first, whether or not this CPU has it."""
+    suiting = (None, of or architecture())
+    return tuple(name for name, isa in ISAS.items() if isa.architecture in suiting)
 
 
 @functools.cache
@@ -152,4 +153,10 @@ def _x86_has(name: str) -> bool:
 def _torch_finds(name: str) -> bool:
     import torch
 
+    if hasattr(torch.cpu, "get_capabilities"):
+        found = torch.cpu.get_capabilities()
+        features = {f"-m{key.replace('_', '')}" for key in found if found[key]}
+        features |= {"-mfma"} if "-mfma3" in features else set()
+        return features.issuperset(ALL_ISAS[name].flags)
+    name = {"avx512_vnni": "vnni"}.get(name, name)
     return bool(getattr(torch.cpu, f"_is_{name}_supported", bool)())

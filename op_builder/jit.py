@@ -47,7 +47,7 @@ class Request:
         self.name = spec.entry_name(self.sources, environment_flags(spec))
         self.entry = Entry(os.path.join(cache.builds_folder(), self.name))
         self.cache = cache.cache_state(self.name)
-        self.toolchain = usable_toolchain(spec.uses_cuda)
+        self.toolchain = usable_toolchain(spec.uses_cuda, bool(spec.abi))
         self.compiler = self.toolchain.identity() if isinstance(self.toolchain, Toolchain) else None
 
     def stored(self) -> Iterator[tuple[str, str]]:
@@ -63,7 +63,7 @@ class Request:
         return self.entry.refusal(self.compiler) if self.compiler and self.cache.readable else None
 
 
-def usable_toolchain(needs_nvcc: bool) -> Toolchain | CannotCompileError:
+def usable_toolchain(needs_nvcc: bool, is_linked: bool = False) -> Toolchain | CannotCompileError:
     """The compilers to use at run time, or why there are none."""
     if not read_switch("KERNEL_LOADER_JIT", True):
         return CannotCompileError(
@@ -72,7 +72,7 @@ def usable_toolchain(needs_nvcc: bool) -> Toolchain | CannotCompileError:
             broken=False,
         )
     try:
-        return toolchain_for(needs_nvcc)
+        return toolchain_for(needs_nvcc, is_linked)
     except CannotCompileError as error:
         return error
 

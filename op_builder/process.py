@@ -10,6 +10,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -41,6 +42,12 @@ if hasattr(os, "register_at_fork"):  # or a forked worker would keep our compile
 @contextlib.contextmanager
 def guarded(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
     """Start a command, with Popen's options and no input. Leaving the block ends it."""
+    if sys.platform == "win32":
+        from kernel_loader.op_builder.windows import in_job
+
+        with in_job(command, **options) as process:
+            yield process
+        return
     ours, theirs = socket.socketpair()
     _lifelines.add(ours)
     lifeline = theirs.fileno()

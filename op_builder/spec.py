@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kernel_loader.op_builder import isa
 from kernel_loader.op_builder.sources import Interface, Sources, scan
+from kernel_loader.op_builder.target import Target, host
 
 FORMAT = 1  # of stored builds; raise it when their layout or the way they are compiled changes
 PREBUILT = "_prebuilt"
@@ -35,6 +36,7 @@ class BuildSpec(NamedTuple):
     cuda: Cuda | None = None
     package: str | None = None  # the one that ships the prebuilt library
     interface: Interface | None = None  # our headers, in another package's build
+    target: Target | None = None  # set for a wheel that any machine of that system can install
 
     # Where torch and Python keep their files. `abi` stands for these in the key.
     system_include_dirs: tuple[str, ...] = ()
@@ -52,6 +54,10 @@ class BuildSpec(NamedTuple):
     @property
     def uses_cuda(self) -> bool:
         return self.cuda is not None
+
+    @property
+    def system(self) -> Target:
+        return self.target or host()
 
     def with_defaults(self) -> "BuildSpec":
         """Add the flags that every library needs, giving way to a chosen standard or level."""
@@ -83,7 +89,7 @@ class BuildSpec(NamedTuple):
         flags = (self.cxx_flags, self.nvcc_flags, self.link_flags, tuple(extra_flags))
         native = any(flag.endswith("=native") for group in flags for flag in group)
         suffixes = [source.rpartition(".")[2] for source in self.sources]
-        machine = (sys.platform, isa.architecture(), native and isa.cpu_fingerprint())
+        machine = (*self.system, native and isa.cpu_fingerprint())
         key = short_digest(
             FORMAT, sources.digest, suffixes, flags, self.abi, self.uses_cuda, machine
         )

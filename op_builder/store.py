@@ -55,8 +55,9 @@ class Entry(NamedTuple):
 
     def publish(self, binary: Binary, compiler: str) -> str:
         spec, path = binary.spec, self._library(binary.digest)
-        with open(binary.path, "rb") as file:
-            write_atomically(path, file.read(), 0o775)
+        if os.name != "nt" or file_digest(path) != binary.digest:  # it cannot replace one in use
+            with open(binary.path, "rb") as file:
+                write_atomically(path, file.read(), 0o775)
         self.record(
             _record_name(spec, compiler),
             digest=binary.digest,
@@ -72,6 +73,7 @@ class Entry(NamedTuple):
 
     def _library(self, digest: str) -> str:
         # dlopen answers a path that it has seen from memory, so new contents need a new path.
+        # Windows and macOS open a library of any suffix.
         name = os.path.basename(self.folder).partition("-")[0]
         return os.path.join(self.folder, f"{name}-{digest[:20]}.so")
 

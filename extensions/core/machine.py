@@ -83,6 +83,15 @@ class Machine:
 
         return torch.backends.cuda.is_flash_attention_available()
 
+    @property
+    def has_closed_torch(self) -> bool:
+        """Whether torch exports no way into its thread pool, as older Windows builds do not."""
+        if sys.platform != "win32":
+            return False
+        from kernel_loader.extensions.core.torch_private import c_library
+
+        return not hasattr(c_library(), "torch_parallel_for")
+
     @functools.cached_property
     def cudnn_version(self) -> int | None:
         """Such as 91501 for 9.15.1; None if torch has no cuDNN that loads."""

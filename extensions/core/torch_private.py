@@ -10,6 +10,7 @@ import ctypes
 import functools
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -304,13 +305,15 @@ dispatch_key_of = torch._C._dispatch_key_for_device
 
 
 def c_library() -> ctypes.CDLL:
-    """It has the symbols of torch's libraries, and of those that they link."""
-    return ctypes.CDLL(torch._C.__file__)
+    """It has the symbols of torch's libraries, and except on Windows, of those that they link."""
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
 
 
 def openmp_function(name: str) -> Any:
     """From the OpenMP library that torch's own code calls; None if it has no such function."""
     linked = getattr(c_library(), name, None)
+    if sys.platform != "linux":  # there, each call is bound to the library that was linked
+        return linked
     # As for torch's calls, a library that was preloaded comes before the one that torch links.
     return linked and getattr(ctypes.CDLL(None), name, linked)
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
@@ -12,6 +11,7 @@ from kernel_loader.extensions.core.call import Call
 from kernel_loader.op_builder import isa as isas
 from kernel_loader.op_builder.jit import Opener
 from kernel_loader.op_builder.spec import BuildSpec
+from kernel_loader.op_builder.target import WHEEL_TARGET, host
 
 _BF16_DOTS = "avx512_bf16"
 _FLAGS = (
@@ -23,7 +23,7 @@ _FLAGS = (
     "-fvisibility=hidden",
 )
 # Leaves out libstdc++, which may be older in the running process than beside the compiler.
-_ONLY_NEEDED_LIBRARIES = "-Wl,-dead_strip_dylibs" if sys.platform == "darwin" else "-Wl,--as-needed"
+_ONLY_NEEDED_LIBRARIES = {"darwin": ("-Wl,-dead_strip_dylibs",), "win32": ()}
 
 
 class CpuExtension(BuiltinExtension, _CppExtension):
@@ -53,7 +53,7 @@ class CpuExtension(BuiltinExtension, _CppExtension):
         return self._for_isas([isa])[0]
 
     def build_aot(self) -> tuple[BuildSpec, ...]:
-        names = isas.architecture_isas()
+        names = isas.architecture_isas((WHEEL_TARGET.get() or host()).architecture)
         if self._multiplies == "bytes":
             names = tuple(name for name in names if name != _BF16_DOTS)
             names += tuple(filter(None, map(isas.WITH_BYTE_DOTS.get, names)))
@@ -77,7 +77,7 @@ class CpuExtension(BuiltinExtension, _CppExtension):
                 name=self._library or spec.name,
                 isa=isa,
                 cxx_flags=(*spec.cxx_flags, f"-DKL_ISA={isa}", *isas.ALL_ISAS[isa].flags),
-                link_flags=(_ONLY_NEEDED_LIBRARIES,),
+                link_flags=_ONLY_NEEDED_LIBRARIES.get(spec.system.platform, ("-Wl,--as-needed",)),
             )
             for isa in names
         )

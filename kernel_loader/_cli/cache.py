@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import os
+import shutil
 import time
 
 from kernel_loader._dispatch.registry import REGISTRY
 from kernel_loader.extensions.core.bases.cpp import _CppExtension
 from kernel_loader.extensions.shared.probes import Probes
-from kernel_loader.op_builder.cache import cache_state
+from kernel_loader.op_builder.cache import cache_state, zig_folder
 from kernel_loader.op_builder.housekeeping import DAY, Stored, stored_builds, sweep_cache
 from kernel_loader.op_builder.spec import identifier
 
@@ -37,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
         _show(builds)
     elif args.action == "clear":
         _remove(builds, idle_for=0)
+        shutil.rmtree(zig_folder(), ignore_errors=True)
     else:
         current = _current_sources()
         _remove([b for b in builds if _is_prunable(b, current, args.days)], _STILL_BUILDING)

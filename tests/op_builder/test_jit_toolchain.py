@@ -50,15 +50,6 @@ def test_not_being_able_to_compile_is_known_beforehand(
     assert not project.cache.exists()
 
 
-def test_windows_is_a_quiet_refusal(tiny, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "platform", "win32")
-        (refusal,) = tiny._machine_refusals(this_machine())
-
-    assert "Windows" in refusal.reason
-    assert not refusal.broken
-
-
 def test_the_build_state_follows_the_cache(tiny):
     assert tiny._build_state() == "jit"
     tiny.build_jit()

@@ -13,7 +13,7 @@ import kernel_loader
 
 IMPORT_ROOT = str(Path(kernel_loader.__file__).parents[1])
 REAL_CXX = shutil.which("c++") or shutil.which("g++") or shutil.which("clang++")
-SETTINGS = ("KERNEL_LOADER_", "CXX", "MAX_JOBS", "BUILD_EXT", "FORCE_CUDA", "TORCH_CUDA_ARCH")
+SETTINGS = ("KERNEL_LOADER_", "CXX", "MAX_JOBS", "BUILD_", "FORCE_CUDA", "TORCH_CUDA_ARCH")
 PATIENCE = 300  # seconds; reached only by a hang
 
 KERNEL = """

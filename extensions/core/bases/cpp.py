@@ -16,6 +16,7 @@ from kernel_loader.op_builder import jit
 from kernel_loader.op_builder.errors import BuildError, CannotCompileError
 from kernel_loader.op_builder.sources import Interface
 from kernel_loader.op_builder.spec import BuildSpec
+from kernel_loader.op_builder.target import WHEEL_TARGET
 from kernel_loader.op_builder.toolchain import Toolchain
 
 StrPath = str | os.PathLike[str]
@@ -164,6 +165,7 @@ class _CppExtension(HardwareCheck):
             self._listed("cxx_flags"),
             package=_top_package(self._home_module()),
             interface=self._interface,
+            target=WHEEL_TARGET.get(),
         )
 
     def _opener(self, spec: BuildSpec) -> jit.Opener:
@@ -192,12 +194,17 @@ class _CppExtension(HardwareCheck):
         if type(self).build_jit is not _CppExtension.build_jit or self._has_own_module():
             return  # it builds in its own way
         try:
+            if machine.has_closed_torch and "unpack.h" in self._plain_spec().scan().includes:
+                reason = "on Windows, torch before 2.10 hides the functions that our kernels call"
+                raise BuildError(reason, "upgrade torch", broken=False)
             obstacle = jit.usable_toolchain(self._needs_nvcc)
             if not self.support_jit:
                 obstacle = self._not_prebuilt()
             if self._needs_nvcc and isinstance(obstacle, Toolchain):
                 return  # describing the build would start the GPU's driver
             specs = self._specs()
+            if specs[0].abi and isinstance(obstacle, Toolchain):
+                obstacle = jit.usable_toolchain(self._needs_nvcc, is_linked=True)
             if not isinstance(obstacle, Toolchain) and jit.build_state(specs) == "jit":
                 raise jit.why_unbuilt(specs[0], obstacle)
         except BuildError as error:

@@ -11,6 +11,7 @@ from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.core.refusal import Refusal
 from kernel_loader.op_builder import cuda
 from kernel_loader.op_builder.spec import BuildSpec
+from kernel_loader.op_builder.target import WHEEL_TARGET
 from kernel_loader.op_builder.toolchain import cuda_home
 
 
@@ -60,6 +61,8 @@ class _CudaExtension(_CppExtension):
             yield from super()._call_refusals(call, machine)
 
     def _aot_obstacle(self) -> str | None:
+        if WHEEL_TARGET.get():
+            return "BUILD_FOR builds no CUDA code"
         if judges_hardware_itself(self):
             return super()._aot_obstacle()
         # An isolated build has no torch to ask, but the driver's device file shows a GPU too.

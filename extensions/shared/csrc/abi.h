@@ -143,14 +143,20 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
   static constexpr const char* kMoreFields = KL_TEXT(__VA_ARGS__);
 #define KL_TEXT(...) #__VA_ARGS__
 
+#if defined(_WIN32)
+#define KL_PUBLIC extern "C" __attribute__((dllexport))
+#else
+#define KL_PUBLIC extern "C" __attribute__((visibility("default")))
+#endif
+
 // Exports `function` as the kernel `name`, with the facts that Python checks before it calls.
-#define KL_EXPORT(name, Args, function)                                                           \
-  extern "C" __attribute__((visibility("default"))) const ::kl::KL_ISA::About kl_##name##_about = \
-      {::kl::KL_ISA::kAbiVersion, sizeof(Args), Args::kFields, Args::kMoreFields};                \
-  extern "C" __attribute__((visibility("default"))) const char* kl_##name(const char* packed) {   \
-    char fields[sizeof(Args)];                                                                    \
-    const char* error = ::kl::KL_ISA::unpack(packed, fields);                                     \
-    return error ? error : function(::kl::KL_ISA::read<Args>(fields));                            \
+#define KL_EXPORT(name, Args, function)                                           \
+  KL_PUBLIC const ::kl::KL_ISA::About kl_##name##_about = {                       \
+      ::kl::KL_ISA::kAbiVersion, sizeof(Args), Args::kFields, Args::kMoreFields}; \
+  KL_PUBLIC const char* kl_##name(const char* packed) {                           \
+    char fields[sizeof(Args)];                                                    \
+    const char* error = ::kl::KL_ISA::unpack(packed, fields);                     \
+    return error ? error : function(::kl::KL_ISA::read<Args>(fields));            \
   }
 
 #include "unpack.h"

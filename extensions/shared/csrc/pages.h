@@ -1,7 +1,9 @@
 // Making the first write to a large new tensor cheap.
 #pragma once
 
+#if defined(__linux__)
 #include <sys/mman.h>
+#endif
 
 #include "shared/csrc/abi.h"
 
