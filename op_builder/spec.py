@@ -73,6 +73,10 @@ class BuildSpec(NamedTuple):
             nvcc_flags=merged(self.nvcc_flags, "-Xcompiler=-fPIC") if self.cuda else (),
         )
 
+    def for_isa(self, name: str) -> "BuildSpec":
+        flags = (*self.cxx_flags, f"-DKL_ISA={name}", *isa.ALL_ISAS[name].flags)
+        return self._replace(isa=name, cxx_flags=flags)
+
     def scan(self) -> Sources:
         return scan(self.sources, self.include_dirs)
 

@@ -11,7 +11,6 @@ from kernel_loader.extensions.core.call import Call
 from kernel_loader.op_builder import isa as isas
 from kernel_loader.op_builder.jit import Opener
 from kernel_loader.op_builder.spec import BuildSpec
-from kernel_loader.op_builder.target import WHEEL_TARGET, host
 
 _BF16_DOTS = "avx512_bf16"
 _FLAGS = (
@@ -30,6 +29,7 @@ class CpuExtension(BuiltinExtension, _CppExtension):
     """Its launches are the kernels of `<family>/<op>.cpp`, unless `_wrapper` stands between."""
 
     priority = 40
+    for_each_isa = True
     devices: Collection[str] | None = ("cpu",)
     dtypes: Collection[str] | None = ("float32", "bfloat16", "float16")
     _interface = None  # those headers are part of its source
@@ -52,12 +52,12 @@ class CpuExtension(BuiltinExtension, _CppExtension):
         """The sources and flags for one instruction set, of any architecture."""
         return self._for_isas([isa])[0]
 
-    def build_aot(self) -> tuple[BuildSpec, ...]:
-        names = isas.architecture_isas((WHEEL_TARGET.get() or host()).architecture)
+    def _shipped_isas(self) -> tuple[str, ...]:
+        names = super()._shipped_isas()
         if self._multiplies == "bytes":
             names = tuple(name for name in names if name != _BF16_DOTS)
             names += tuple(filter(None, map(isas.WITH_BYTE_DOTS.get, names)))
-        return self._for_isas(names)
+        return names
 
     def _specs(self) -> tuple[BuildSpec, ...]:
         names = isas.usable_isas()
@@ -70,17 +70,10 @@ class CpuExtension(BuiltinExtension, _CppExtension):
     def _opener(self, spec: BuildSpec) -> Opener:
         return ctypes.CDLL
 
-    def _for_isas(self, names: Sequence[str]) -> tuple[BuildSpec, ...]:
+    def _whole_spec(self) -> BuildSpec:
         spec = self._plain_spec().with_defaults()
-        return tuple(
-            spec._replace(
-                name=self._library or spec.name,
-                isa=isa,
-                cxx_flags=(*spec.cxx_flags, f"-DKL_ISA={isa}", *isas.ALL_ISAS[isa].flags),
-                link_flags=_ONLY_NEEDED_LIBRARIES.get(spec.system.platform, ("-Wl,--as-needed",)),
-            )
-            for isa in names
-        )
+        link_flags = _ONLY_NEEDED_LIBRARIES.get(spec.system.platform, ("-Wl,--as-needed",))
+        return spec._replace(name=self._library or spec.name, link_flags=link_flags)
 
     def _notes(self, call: Call, *args: Any, **options: Any) -> Iterator[str]:
         from kernel_loader.extensions.runtime.native import thread_pool

@@ -13,7 +13,6 @@ from kernel_loader.extensions.core.bases.cpp import _CppExtension
 from kernel_loader.extensions.core.bases.extension import _Extension
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError, refusal_from
-from kernel_loader.extensions.shared.cpu import CpuExtension
 from kernel_loader.extensions.shared.probes import Probes
 from kernel_loader.op_builder import jit
 from kernel_loader.op_builder.cache import cache_state
@@ -85,12 +84,12 @@ def _build(extension: _Extension, all_isas: bool) -> str:
     extension.build_jit()
     if ours and extension._build_state() == "jit":
         raise RefusalError(Refusal(f"it could not be stored in {cache.folder}", broken=True))
-    if all_isas and isinstance(extension, CpuExtension):
+    if all_isas and isinstance(extension, _CppExtension) and extension.for_each_isa:
         return f"ready for {', '.join(_build_each_isa(extension))}"
     return _OUTCOMES.get(before or "", "built")
 
 
-def _build_each_isa(extension: CpuExtension) -> Iterator[str]:
+def _build_each_isa(extension: _CppExtension) -> Iterator[str]:
     for spec in extension.build_aot():
         try:
             jit.fill_cache(spec)

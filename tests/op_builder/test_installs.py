@@ -210,7 +210,8 @@ def test_the_example_plugin(wheel, venv, checkout, ahead):
         "with a gradient: squared_relu_cpp",
     ]
     venv.python("-m", "kernel_loader", "build", "squared_relu", **cuda, **bare)
-    assert " 0 failed" in venv.python("-m", "kernel_loader", "verify", "squared_relu", **bare)
+    verify = ("-m", "kernel_loader", "verify", "squared_relu", "running_peak")
+    assert " 0 failed" in venv.python(*verify, **bare)
     report = venv.report(**cuda, **bare)
     for name in ["squared_relu_cpp", "squared_relu_cuda"][: 1 + len(cuda)]:
         assert report[name]["build"] == ("aot" if ahead else "cached")

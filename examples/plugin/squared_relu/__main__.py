@@ -13,3 +13,10 @@ if torch.cuda.is_available():
 for kind, given in inputs.items():
     torch.testing.assert_close(squared_relu(given), given.clamp(min=0) ** 2)
     print(f"{kind}: {squared_relu.select(given)}")
+
+running_peak = KernelLoader().load("running_peak")
+peak, halves = torch.zeros(10), x.bfloat16()
+for batch in halves.split(25):
+    running_peak(batch, peak)
+assert torch.equal(peak, halves.abs().amax(0).float())
+print(f"a state: {running_peak.select(halves, peak)}")

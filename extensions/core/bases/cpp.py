@@ -12,11 +12,11 @@ from typing import Any
 from kernel_loader.extensions.core.bases.hardware_check import HardwareCheck
 from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.core.refusal import Refusal, RefusalError
-from kernel_loader.op_builder import jit
+from kernel_loader.op_builder import isa, jit
 from kernel_loader.op_builder.errors import BuildError, CannotCompileError
 from kernel_loader.op_builder.sources import Interface
 from kernel_loader.op_builder.spec import BuildSpec
-from kernel_loader.op_builder.target import WHEEL_TARGET
+from kernel_loader.op_builder.target import WHEEL_TARGET, host
 from kernel_loader.op_builder.toolchain import Toolchain
 
 StrPath = str | os.PathLike[str]
@@ -32,6 +32,7 @@ class _CppExtension(HardwareCheck):
 
     support_aot = True
     support_jit = True
+    for_each_isa = False  # build for each instruction set, and load the best that the CPU runs
 
     cached_op: Any = None  # where ColossalAI's extensions keep what they have loaded
 
@@ -99,6 +100,8 @@ class _CppExtension(HardwareCheck):
 
     def build_aot(self) -> Any:
         """The description of each library to ship, for `kernel_loader.packaging`."""
+        if self.for_each_isa:
+            return self._for_isas(self._shipped_isas())
         return self._specs()
 
     def build_jit(self) -> Any:
@@ -146,10 +149,19 @@ class _CppExtension(HardwareCheck):
 
     def _specs(self) -> tuple[BuildSpec, ...]:
         """The libraries that could serve on this machine, best first."""
+        return self._for_isas(isa.usable_isas()) if self.for_each_isa else (self._whole_spec(),)
+
+    def _shipped_isas(self) -> tuple[str, ...]:
+        return isa.architecture_isas((WHEEL_TARGET.get() or host()).architecture)
+
+    def _for_isas(self, names: Sequence[str]) -> tuple[BuildSpec, ...]:
+        return tuple(map(self._whole_spec().for_isa, names))
+
+    def _whole_spec(self) -> BuildSpec:
         from kernel_loader.op_builder.binding import binding_of
 
         spec = self._plain_spec()
-        return (binding_of(spec).complete(spec, _pybind11_abi).with_defaults(),)
+        return binding_of(spec).complete(spec, _pybind11_abi).with_defaults()
 
     def _plain_spec(self) -> BuildSpec:
         """What the subclass's hooks say."""

@@ -90,9 +90,10 @@ print(torch.func.grad(lambda x: kernel(x).sum())(x).tolist())
 
 def test_the_example_plugin():
     lines = run_python(PLUGIN, path=[ROOT / "examples/plugin"]).stdout.splitlines()
-    assert lines[:3] + lines[-3:] == [
+    assert lines[:3] + lines[-4:] == [
         "float32: squared_relu_cpp",
         "float64: squared_relu_reference",
         "with a gradient: squared_relu_cpp",
+        "a state: running_peak_cpp",
         *("[2.0, 4.0]", "[1.0, 4.0]", "[2.0, 4.0]"),
     ]

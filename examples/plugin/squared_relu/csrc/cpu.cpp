@@ -7,10 +7,15 @@ struct Forward {
 };
 
 static kl::Error forward(const Forward& a) {
-  const float* x = a.x.values<float>();
-  float* out = a.out.values<float>();
-  return kl::parallel_ranges(a.runtime, a.x.count(), [=](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) out[i] = squared_relu_of(x[i]);
+  return kl::with_float_type(a.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    const T* x = a.x.values<T>();
+    T* out = a.out.values<T>();
+    return kl::parallel_ranges(a.runtime, a.x.count(), [=](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        out[i] = kl::narrow<T>(squared_relu_of(kl::widen(x[i])));
+      }
+    });
   });
 }
 
@@ -19,10 +24,15 @@ struct Backward {
 };
 
 static kl::Error backward(const Backward& a) {
-  const float *x = a.x.values<float>(), *grad_out = a.grad_out.values<float>();
-  float* grad_x = a.grad_x.values<float>();
-  return kl::parallel_ranges(a.runtime, a.x.count(), [=](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) grad_x[i] = gradient_of(x[i], grad_out[i]);
+  return kl::with_float_type(a.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    const T *x = a.x.values<T>(), *grad_out = a.grad_out.values<T>();
+    T* grad_x = a.grad_x.values<T>();
+    return kl::parallel_ranges(a.runtime, a.x.count(), [=](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        grad_x[i] = kl::narrow<T>(gradient_of(kl::widen(x[i]), kl::widen(grad_out[i])));
+      }
+    });
   });
 }
 

@@ -5,6 +5,7 @@
 #define KL_ISA any
 #endif
 
+#include "../floats.h"
 #include "../threading.h"
 
 namespace kl {
