@@ -193,6 +193,7 @@ class Streams {
           KL_UNROLL
           for (int v = 0; v < kVecs; ++v) {
             sums[stream][v] = Reader::Math::multiply_add(inputs[v], weights, sums[stream][v]);
+            settle(sums[stream][v]);
           }
         }
         if (kVecs > 2) asm volatile("" ::: "memory");  // no register is free to keep a loaded pair

@@ -35,6 +35,13 @@ KL_INLINE void pin([[maybe_unused]] Vec& x) {
 #endif
 }
 
+// For sums that fill AVX2's registers: clang would load the next operands early, and spill them.
+KL_INLINE void settle([[maybe_unused]] Vec& x) {
+#if defined(__clang__) && defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("" : "+x"(x));
+#endif
+}
+
 KL_INLINE Vec to_float(IVec x) { return __builtin_convertvector(x, Vec); }
 KL_INLINE Vec abs(Vec x) { return Vec(UVec(x) & 0x7fffffffu); }
 
