@@ -15,6 +15,8 @@ from kernel_loader.extensions import all_extensions
 from kernel_loader.extensions.core import torch_private
 from kernel_loader.extensions.core.machine import this_machine
 from kernel_loader.extensions.shared.cpu import CpuExtension
+from kernel_loader.extensions.shared.probes import Probes
+from kernel_loader.extensions.shared.runner import Runner
 from kernel_loader.op_builder import isa, toolchain, zig
 from kernel_loader.op_builder.target import WHEEL_TARGETS, describing_for, host
 from kernel_loader.packaging import setup_options
@@ -230,3 +232,20 @@ for spec in tiny.Plain().build_aot():
         assert package.load(PATH="") == "aot 1"
         versions = subprocess.check_output(["objdump", "-p", *package.libraries()], text=True)
         assert all(int(minor) <= 28 for minor in re.findall(r"GLIBC_2\.(\d+)", versions))
+
+
+@pytest.mark.slow
+@needs_zig
+def test_windows_has_every_header_that_our_kernels_include(zig_cache, monkeypatch):
+    monkeypatch.syspath_prepend(ZIG_FOLDER)
+    compiler = toolchain.find_zig(WHEEL_TARGETS["win_amd64"]).command
+    headers = set()
+    for cls in [Probes, Runner, *(cls for cls in all_extensions() if cls.support_aot)]:
+        for text in cls().spec_for("avx2").scan().files.values():
+            unconditional = re.sub(rb"^#if.*?^#endif", b"", text, flags=re.M | re.S)
+            headers.update(re.findall(rb"^#include <.*>", unconditional, re.M))
+    (zig_cache / "all.cpp").write_bytes(b"\n".join(sorted(headers - {b"#include <arm_neon.h>"})))
+
+    assert b"#include <sched.h>" in headers
+    settings = {"ZIG_GLOBAL_CACHE_DIR": str(zig_cache), "ZIG_LOCAL_CACHE_DIR": str(zig_cache)}
+    subprocess.run([*compiler, "-c", "all.cpp"], cwd=zig_cache, env=settings, check=True)
