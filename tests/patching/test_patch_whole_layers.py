@@ -239,4 +239,4 @@ def test_describe_tells_what_runs_and_why_not():
 def test_describe_has_layers_that_compute_with_no_weight_of_their_own():
     table = describe(patch(tiny("lfm2", layer_types=["conv"])))
     assert re.search("Lfm2MLP +1 +fused_linear, silu_and_mul", table)
-    assert re.search("Lfm2ShortConv +1 +left alone", table)
+    assert re.search("Lfm2ShortConv +1 +causal_conv1d", table)

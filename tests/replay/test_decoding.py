@@ -81,6 +81,21 @@ def test_steps_replay_with_padding_and_beams_as_the_cache_grows(family):
         assert len(ran) >= 16, describe(models[0])
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "replays"),
+    [
+        ("qwen2_moe", dict(num_experts=4, shared_expert_intermediate_size=32), True),
+        ("llama4_text", dict(attention_chunk_size=4, intermediate_size_mlp=32), False),
+    ],
+)
+def test_a_mask_of_another_kind_matters_only_if_a_layer_uses_it(
+    family, settings, replays, monkeypatch
+):
+    monkeypatch.setitem(FAMILIES, family, LLAMA | settings | {"moe_intermediate_size": 32})
+    stock = tiny(family)
+    assert bool(assert_same_run(stock, twins(stock), IDS[1:], steps=8)) == replays
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral", "t5"])
 def test_another_length_needs_no_new_recording(family, monkeypatch):
     monkeypatch.setattr(growing, "LEAST_CAPACITY", 64)

@@ -82,12 +82,12 @@ def _is_padding(mask: Any) -> bool:
 
 
 def step_mask(given: dict[str, Any], window: tuple[int, int] | None, is_known: bool) -> Tensor:
+    """One that we do not know is refused where it is used. Some models make one for no layer."""
     padding = given.get("attention_mask")
-    if not is_known or not (padding is None or _is_padding(padding)):
-        raise NotReplayableError("its attention mask is of a kind that we do not know")
+    is_known = is_known and (padding is None or _is_padding(padding))
     causal = given.get("mask_function") is not masking_utils.bidirectional_mask_function
     shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
-    meaning = Mask(causal, window, padding is not None)
+    meaning = Mask(causal, window, padding is not None) if is_known else None
     return standing_for(meaning, shape, torch.bool, given.get("device", "cpu"))
 
 
@@ -102,5 +102,5 @@ def stepped(
     if mask is None and (queries == 1 or not is_causal):
         return tokens, Mask(False, None, False)
     if not isinstance(meaning, Mask):
-        raise NotReplayableError("it changes its attention mask")
+        raise NotReplayableError("its attention mask is of a kind that we do not know")
     return tokens, meaning
