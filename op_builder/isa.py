@@ -21,6 +21,11 @@ def _x86(features: str, vector: str, expression: str) -> Isa:
     return Isa("x86_64", tuple(f"-m{feature}" for feature in features.split()), probe)
 
 
+def _arm(features: str, sums: str, vector: str, product: str) -> Isa:
+    function = f"{sums} probe({sums} s, {vector} x) {{ return {product}(s, x, x); }}"
+    return Isa("aarch64", (f"-march=armv8.2-a+{features}",), f"#include <arm_neon.h>\n{function}\n")
+
+
 _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
 
@@ -35,18 +40,24 @@ ISAS = {
     "neon": Isa("aarch64", (), "#include <arm_neon.h>\n"),
 }
 
-# Sets with integer dot products, by the set that each extends. Only kernels that multiply bytes
-# are built for them, and KERNEL_LOADER_ISA does not name them.
-WITH_BYTE_DOTS = {"avx2": "avx2_vnni", "avx512": "avx512_vnni", "neon": "neon_dot"}
+# Sets that only some kernels gain from, with the set that each extends. KERNEL_LOADER_ISA does
+# not name them.
+EXTRA_ISAS = {
+    "avx2_vnni": "avx2",
+    "avx512_vnni": "avx512",
+    "amx": "avx512_bf16",
+    "neon_dot": "neon",
+}
+LINUX_ONLY = {"amx"}
 ALL_ISAS = ISAS | {
     "avx2_vnni": _x86(f"{_AVX2} avxvnni", "__m256i", "_mm256_dpbusd_avx_epi32(x, x, x)"),
     "avx512_vnni": _x86(f"{_AVX512} avx512vnni", "__m512i", "_mm512_dpbusd_epi32(x, x, x)"),
-    "neon_dot": Isa(
-        "aarch64",
-        ("-march=armv8.2-a+dotprod",),
-        "#include <arm_neon.h>\nint32x4_t probe(int32x4_t s, int8x16_t x) "
-        "{ return vdotq_s32(s, x, x); }\n",
+    "amx": _x86(
+        f"{_AVX512} avx512vnni avx512bf16 amx-tile amx-int8 amx-bf16",
+        "__m512",
+        "({ _tile_dpbssd(0, 1, 2); _tile_dpbf16ps(0, 1, 2); x; })",
     ),
+    "neon_dot": _arm("dotprod", "int32x4_t", "int8x16_t", "vdotq_s32"),
 }
 
 # Where glibc's <sys/platform/x86.h> keeps each feature: (its leaf index, register, bit).
@@ -59,10 +70,15 @@ _CPUID_BITS = {
     "-mavx512bw": (1, 1, 30),
     "-mavx512vl": (1, 1, 31),
     "-mavx512vnni": (1, 2, 11),
+    "-mamx-bf16": (1, 3, 22),
+    "-mamx-tile": (1, 3, 24),
+    "-mamx-int8": (1, 3, 25),
     "-mavxvnni": (6, 0, 4),
     "-mavx512bf16": (6, 0, 5),
 }
-_AT_HWCAP, _HWCAP_DOT_PRODUCTS = 16, 1 << 20
+# Where Linux tells of each Arm set: (AT_HWCAP or AT_HWCAP2, bit).
+_HWCAP_BITS = {"neon_dot": (16, 20)}
+_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
 
 
 def architecture() -> str:
@@ -106,15 +122,18 @@ def is_capped() -> bool:
 
 
 @functools.cache
-def has_byte_dots(name: str) -> bool:
-    """Whether this CPU runs that one of the sets in WITH_BYTE_DOTS."""
+def cpu_has(name: str) -> bool:
+    """Whether this process can run that one of EXTRA_ISAS."""
     if ALL_ISAS[name].architecture != architecture():
         return False
+    if name in LINUX_ONLY and sys.platform != "linux":
+        return False
     if architecture() == "x86_64":
-        return _x86_has(name)
+        return _x86_has(name) and (name != "amx" or _linux_grants_tiles())
     if sys.platform != "linux":
         return sys.platform == "darwin"  # every Mac on Arm has them
-    return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_DOT_PRODUCTS)
+    entry, bit = _HWCAP_BITS[name]
+    return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(entry)) >> bit & 1)
 
 
 @functools.cache
@@ -139,6 +158,12 @@ def cpu_fingerprint() -> str:
     return f"{supported_isas()} {features}"
 
 
+def _linux_grants_tiles() -> bool:
+    """Without leave, AMX faults. It holds for every thread of the process, and for its forks."""
+    words = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA))
+    return not ctypes.CDLL(None).syscall(*words)
+
+
 def _x86_has(name: str) -> bool:
     # Both sources run CPUID. /proc/cpuinfo would describe the host of an emulator.
     try:
@@ -157,6 +182,6 @@ def _torch_finds(name: str) -> bool:
         found = torch.cpu.get_capabilities()
         features = {f"-m{key.replace('_', '')}" for key in found if found[key]}
         features |= {"-mfma"} if "-mfma3" in features else set()
-        return features.issuperset(ALL_ISAS[name].flags)
-    name = {"avx512_vnni": "vnni"}.get(name, name)
+        return features.issuperset(flag.replace("amx-", "amx") for flag in ALL_ISAS[name].flags)
+    name = {"avx512_vnni": "vnni", "amx": "amx_tile"}.get(name, name)
     return bool(getattr(torch.cpu, f"_is_{name}_supported", bool)())

@@ -79,12 +79,17 @@ def usable_toolchain(needs_nvcc: bool, is_linked: bool = False) -> Toolchain | C
 
 def build_state(specs: Sequence[BuildSpec]) -> str:
     """Where `load` would get the library: "aot", "cached", or "jit" if nothing is stored."""
+    return forecast(specs)[0]
+
+
+def forecast(specs: Sequence[BuildSpec]) -> tuple[str, str | None]:
+    """The `build_state`, and the instruction set of that library if there can be one."""
     for request in map(Request, specs):
         for state, _ in request.stored():
-            return state
+            return state, request.spec.isa
         if request.compiler and not request.isa_refusal():
-            break
-    return "jit"
+            return "jit", request.spec.isa
+    return "jit", None
 
 
 def load(specs: Sequence[BuildSpec], opener: Opener = ctypes.CDLL) -> Any:

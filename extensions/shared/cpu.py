@@ -9,8 +9,10 @@ from kernel_loader.extensions.core.bases.builtin import BuiltinExtension
 from kernel_loader.extensions.core.bases.cpp import SOURCE_ROOT, StrPath, _CppExtension
 from kernel_loader.extensions.core.call import Call
 from kernel_loader.op_builder import isa as isas
-from kernel_loader.op_builder.jit import Opener
+from kernel_loader.op_builder import jit
+from kernel_loader.op_builder.errors import announce
 from kernel_loader.op_builder.spec import BuildSpec
+from kernel_loader.op_builder.target import WHEEL_TARGET, host
 
 _BF16_DOTS = "avx512_bf16"
 _FLAGS = (
@@ -23,6 +25,8 @@ _FLAGS = (
 )
 # Leaves out libstdc++, which may be older in the running process than beside the compiler.
 _ONLY_NEEDED_LIBRARIES = {"darwin": ("-Wl,-dead_strip_dylibs",), "win32": ()}
+
+_wrong_isas: set[str] = set()
 
 
 class CpuExtension(BuiltinExtension, _CppExtension):
@@ -37,6 +41,7 @@ class CpuExtension(BuiltinExtension, _CppExtension):
     _library: str | None = None  # the name of a build that it shares with another extension
     _wrapper: str | None = None  # a class in that module, made with the library
     _multiplies: Literal["bfloat16", "bytes"] | None = None  # with dot products, if the CPU can
+    _extra_isas: Sequence[str] = ()  # those of EXTRA_ISAS that it gains from, best first
 
     def sources_files(self) -> Sequence[StrPath]:
         family = self._family().rpartition(".")[2]
@@ -53,21 +58,50 @@ class CpuExtension(BuiltinExtension, _CppExtension):
         return self._for_isas([isa])[0]
 
     def _shipped_isas(self) -> tuple[str, ...]:
-        names = super()._shipped_isas()
-        if self._multiplies == "bytes":
-            names = tuple(name for name in names if name != _BF16_DOTS)
-            names += tuple(filter(None, map(isas.WITH_BYTE_DOTS.get, names)))
-        return names
+        on_linux = (WHEEL_TARGET.get() or host()).platform == "linux"
+        extras = [name for name in self._extra_isas if on_linux or name not in isas.LINUX_ONLY]
+        return self._with_extras(super()._shipped_isas(), extras, self._multiplies == "bytes")
 
     def _specs(self) -> tuple[BuildSpec, ...]:
         names = isas.usable_isas()
-        if self._multiplies == "bytes":
-            return self._for_isas(tuple(_with_byte_dots(names)))
+        cap = names[0] if isas.is_capped() else None
+        extras = [
+            name
+            for name in self._extra_isas
+            if isas.EXTRA_ISAS[name] in {*names} - {cap}
+            and name not in _wrong_isas
+            and isas.cpu_has(name)
+        ]
         # Intel's bfloat16 dot products do half as much in a cycle as its float32 instructions.
-        widens = self._multiplies and not isas.is_capped() and isas.cpu_vendor() == "GenuineIntel"
-        return self._for_isas([name for name in names if not (widens and name == _BF16_DOTS)])
+        widens = bool(self._multiplies) and not cap and isas.cpu_vendor() == "GenuineIntel"
+        return self._for_isas(
+            self._with_extras(names, extras, widens or self._multiplies == "bytes")
+        )
 
-    def _opener(self, spec: BuildSpec) -> Opener:
+    @staticmethod
+    def _with_extras(names: Sequence[str], extras: Sequence[str], no_bf16: bool) -> tuple[str, ...]:
+        """Each set comes after those that extend it."""
+        every = (
+            each
+            for name in names
+            for each in (*(extra for extra in extras if isas.EXTRA_ISAS[extra] == name), name)
+        )
+        return tuple(name for name in every if not (no_bf16 and name == _BF16_DOTS))
+
+    def _would_load(self, isa: str) -> bool:
+        """As far as is known without building."""
+        specs = self._specs()
+        return specs[0].isa == isa == jit.forecast(specs)[1]
+
+    def _open_best(self, specs: Sequence[BuildSpec]) -> Any:
+        library = super()._open_best(specs)
+        if wrong := _failed_first_use(library):
+            _wrong_isas.add(wrong)
+            announce(f"not using {wrong}: its first-use check failed in {specs[0].name}")
+            return self._open_best([spec for spec in specs if spec.isa != wrong])
+        return library
+
+    def _opener(self, spec: BuildSpec) -> jit.Opener:
         return ctypes.CDLL
 
     def _whole_spec(self) -> BuildSpec:
@@ -88,12 +122,9 @@ class CpuExtension(BuiltinExtension, _CppExtension):
         return getattr(self._import(), self._wrapper)(library) if self._wrapper else library
 
 
-def _with_byte_dots(usable: Sequence[str]) -> Iterator[str]:
-    """Each set comes after its extension, unless KERNEL_LOADER_ISA names that very set."""
-    for name in usable:
-        extended = isas.WITH_BYTE_DOTS.get(name)
-        is_cap = isas.is_capped() and name == usable[0]
-        if extended and isas.has_byte_dots(extended) and not is_cap:
-            yield extended
-        if name != _BF16_DOTS:
-            yield name
+def _failed_first_use(library: ctypes.CDLL) -> str | None:
+    """Its instruction set, if it has the check of first_use.h, and that fails."""
+    if check := getattr(library, "kl_wrong_isa", None):
+        check.restype = ctypes.c_char_p
+        return (check() or b"").decode() or None
+    return None

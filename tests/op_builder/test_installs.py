@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from kernel_loader.extensions import all_extensions
-from kernel_loader.op_builder.isa import WITH_BYTE_DOTS, architecture_isas
+from kernel_loader.op_builder.isa import EXTRA_ISAS, architecture_isas
 from kernel_loader.op_builder.toolchain import find_nvcc
 from tests import ROOT
 from tests.support.build_project import clean_environment, obey_file_modes
@@ -124,11 +124,11 @@ def test_one_wheel_holds_every_instruction_set_for_any_python(wheel):
 
     built = {tuple(path.split("/")[2].split("-")[:2]) for path in libraries}
     usual = set(architecture_isas())
-    byte_dots = {WITH_BYTE_DOTS[isa] for isa in usual & WITH_BYTE_DOTS.keys()}
     wanted = dict.fromkeys({"probes_cpu", "runner_cpu"}, usual)
     for cls in (cls for cls in all_extensions() if cls.name in NATIVE):
-        isas = usual - {"avx512_bf16"} | byte_dots if cls._multiplies == "bytes" else usual
-        wanted[cls._library or cls.name] = isas
+        isas = usual - {"avx512_bf16"} if cls._multiplies == "bytes" else usual
+        extras = {name for name in cls._extra_isas if EXTRA_ISAS[name] in usual}
+        wanted[cls._library or cls.name] = isas | extras
     assert built == {(name, isa) for name, isas in wanted.items() for isa in isas}
     assert {path.split("/")[0] for path in paths if ".dist-info/" not in path} == {"kernel_loader"}
 

@@ -18,6 +18,7 @@ from kernel_loader.extensions.shared.cpu import CpuExtension
 from kernel_loader.extensions.shared.probes import Probes
 from kernel_loader.extensions.shared.runner import Runner
 from kernel_loader.op_builder import isa, toolchain, zig
+from kernel_loader.op_builder.isa import EXTRA_ISAS
 from kernel_loader.op_builder.target import WHEEL_TARGETS, describing_for, host
 from kernel_loader.packaging import setup_options
 from tests import ROOT
@@ -206,7 +207,8 @@ def test_the_real_zig_builds_on_first_use_and_sees_each_edit(project, zig_cache)
 def test_a_wheel_for_each_system_has_what_that_system_looks_for(tmp_path, zig_cache, tag):
     package, target = Package(tmp_path), WHEEL_TARGETS[tag]
     package.write(
-        "tiny/__init__.py", PER_ISA.replace("    def", '    _multiplies = "bytes"\n    def')
+        "tiny/__init__.py",
+        PER_ISA.replace("    def", f"    _extra_isas = {[*EXTRA_ISAS]}\n    def"),
     )
     settings = {"PYTHONPATH": os.pathsep.join([IMPORT_ROOT, ZIG_FOLDER]), "BUILD_FOR": tag}
     words = ("setup.py", "bdist_wheel")
@@ -228,6 +230,7 @@ for spec in tiny.Plain().build_aot():
     best = {"x86_64": "avx512_vnni", "aarch64": "neon_dot"}[target.architecture]
     assert "None" not in found
     assert {"generic", best} <= set(found.split())
+    assert ("amx" in found.split()) == (target == ("linux", "x86_64"))
     if target == host():
         assert package.load(PATH="") == "aot 1"
         versions = subprocess.check_output(["objdump", "-p", *package.libraries()], text=True)

@@ -1,6 +1,7 @@
 """Made-up machines: `machine(H100, T4, packages={"flash-attn": "2.8.3"})`."""
 
 from kernel_loader.extensions.core.machine import Device, Machine
+from kernel_loader.op_builder import isa
 
 V100 = Device("cuda", 0, "Tesla V100", capability=(7, 0))
 T4 = Device("cuda", 0, "Tesla T4", capability=(7, 5))
@@ -57,3 +58,11 @@ machine = MadeUpMachine
 
 def _normal(distribution):
     return distribution.lower().replace("_", "-")
+
+
+def pretend_cpu(monkeypatch, vendor, supported, extras, cap=""):
+    """For the choice of builds. They must not be run."""
+    monkeypatch.setattr(isa, "cpu_vendor", lambda: vendor)
+    monkeypatch.setattr(isa, "supported_isas", lambda: supported)
+    monkeypatch.setattr(isa, "cpu_has", extras.__contains__)
+    monkeypatch.setenv("KERNEL_LOADER_ISA", cap)

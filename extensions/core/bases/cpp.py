@@ -110,7 +110,7 @@ class _CppExtension(HardwareCheck):
             specs = self._specs()
             if not self.support_jit and jit.build_state(specs) == "jit":
                 raise self._not_prebuilt()
-            return jit.load(specs, self._opener(specs[0]))
+            return self._open_best(specs)
         except BuildError as error:
             raise RefusalError(_refusal(error)) from None
 
@@ -179,6 +179,9 @@ class _CppExtension(HardwareCheck):
             interface=self._interface,
             target=WHEEL_TARGET.get(),
         )
+
+    def _open_best(self, specs: Sequence[BuildSpec]) -> Any:
+        return jit.load(specs, self._opener(specs[0]))
 
     def _opener(self, spec: BuildSpec) -> jit.Opener:
         from kernel_loader.op_builder.binding import binding_of

@@ -121,6 +121,13 @@ struct Mxfp4 : PlainFormat {
   }
 };
 
+// The codes less their offset.
+template <class Format>
+KL_INLINE IVec signed_codes(Blocks blocks, int group, int quad) {
+  typedef uint8_t Codes __attribute__((vector_size(sizeof(Vec))));
+  return IVec(Codes(Format::codes(blocks, group, quad)) - uint8_t(Format::kOffset));
+}
+
 // The values of one of a group's 32 columns.
 template <class Format>
 KL_INLINE Vec weights_at(Blocks blocks, int group, int column) {

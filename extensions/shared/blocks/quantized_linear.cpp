@@ -1,6 +1,7 @@
 // The products on quantized weights: rounds x, and shares out the weights' panels.
 #include "shared/csrc/matmul/grouped.h"
 #include "shared/csrc/pages.h"
+#include "shared/blocks/matrices.h"
 #include "shared/blocks/widened.h"
 
 namespace kl::KL_ISA {
@@ -143,7 +144,7 @@ Error multiply_alike(const Operands& a) {
   Method method;
   const Error error = with_format(a.projections->format, [&](auto format) -> Error {
     using Format = decltype(format);
-    const Offsets offsets{Format::kOffset + ByteDots<Format::kBits>::kBias, Format::kScales};
+    const Offsets offsets = offsets_of<Format>();
     method = {multiply_panels<Format, 1>, add_outliers<Format>, 1, offsets};
     if (rows >= 32 || rows % kRowsAtOnce == 0)
       method = {multiply_panels<Format, kRowsAtOnce>, add_outliers<Format>, kRowsAtOnce, offsets};
@@ -151,6 +152,10 @@ Error multiply_alike(const Operands& a) {
       if (rows >= kLeastWidenedRows)
         method.multiply = multiply_widened_panels<Format, kBandRows>, method.rows_at_once = kWidenedRows;
     }
+#ifdef KL_MATRICES
+    if (rows >= kLeastMatrixRows)
+      method.multiply = multiply_matrices<Format>, method.rows_at_once = kMatrixRows;
+#endif
     for (const Projection* each = a.projections; each != a.projections + a.count; ++each) {
       const int64_t columns = each->output.out.size[1];
       if (Error error = each->output.check(a.x.dtype, rows, columns)) return error;

@@ -16,6 +16,11 @@ struct Offsets {
   int offset, scales;
 };
 
+template <class Format>
+constexpr Offsets offsets_of() {
+  return {Format::kOffset + ByteDots<Format::kBits>::kBias, Format::kScales};
+}
+
 // A NaN or an infinity makes the scale NaN, and with it every output of the row.
 // Returns false, with nothing done, if a value is above the limit.
 template <class T>

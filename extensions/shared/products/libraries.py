@@ -30,6 +30,7 @@ class FloatProducts(CpuExtension):
 class BlockProducts(CpuExtension):
     name = _library = "quantized_linear_cpu"
     _multiplies = "bytes"
+    _extra_isas = ("amx", "avx512_vnni", "avx2_vnni", "neon_dot")
 
     def sources_files(self) -> Sequence[StrPath]:
         return _sources("blocks", ("quantized_linear", "dequantize", "encoding", "search"))

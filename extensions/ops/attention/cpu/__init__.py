@@ -34,13 +34,18 @@ class FlashAttentionCpu(_Cpu):
     _sources = ("backward", *_FORWARD_SOURCES)
     _wrapper = "Attention"
     _multiplies = "bfloat16"
+    _extra_isas = ("amx",)
 
     def _priority_for(self, call: Call, machine: Machine) -> float:
-        """With AMX, torch multiplies large bfloat16 blocks faster than vector code can."""
+        """With AMX, torch multiplies large bfloat16 blocks faster than vector code can.
+
+        Our forward on AMX is ahead of torch's. Nothing is known of our backward there.
+        """
         wide = "many_queries" in call.limit("shapes") and min(call.limit("head_dims")) >= 64
         large = call.dtype == "bfloat16" and (call.size in ("long", None) or wide)
         if large and _FUSED_IN_TORCH.issuperset(call.features) and machine.has_matrix_units:
-            return _BELOW_SDPA
+            is_ahead = "backward" not in call.features and self._would_load("amx")
+            return self.priority if is_ahead else _BELOW_SDPA
         return self.priority
 
 
@@ -51,6 +56,7 @@ class PagedAttentionCpu(_Cpu):
     _sources = _FORWARD_SOURCES
     _wrapper = "PagedAttention"
     _multiplies = "bfloat16"
+    _extra_isas = FlashAttentionCpu._extra_isas
 
 
 class KvCacheWriteCpu(_Cpu):

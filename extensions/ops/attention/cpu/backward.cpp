@@ -62,8 +62,9 @@ Error backward(const Arguments& a) {
   if (!progress) return kOutOfMemory;
   int64_t* counters = static_cast<int64_t*>(memset(progress.get(), 0, tasks * sizeof(int64_t)));
 
-  return with_math(p.q.dtype, [&](auto math) {
-    using Task = BackwardTask<decltype(math)>;
+  return with_matrix_math(p.q.dtype, [&](auto math) {
+    using Math = decltype(math);
+    using Task = BackwardTask<Math>;
     Scratch needed;
     Task(p, grad, chunk_panels, needed);
     return parallel_tasks(
@@ -72,6 +73,7 @@ Error backward(const Arguments& a) {
           const Chunk chunk(p, task % units, task / units, chunk_panels);
           if (chunk.rows.empty()) return;
           const FlushDenormals flush;
+          [[maybe_unused]] const typename Math::Scope scope;
           Scratch scratch(memory);
           Task(p, grad, chunk_panels, scratch).run(chunk, turn);
         });

@@ -61,8 +61,8 @@ class BackwardTask {
     sequence_ = &chunk.sequence, kv_head_ = chunk.kv_head;
     const int64_t count = chunk.panels();
     for (int64_t i = 0; i < count; ++i) start(i, chunk.panel(i));
-    for (Range block = chunk.block(kKeyBlock), after; !block.empty(); block = after) {
-      after = chunk.block(kKeyBlock, block);
+    for (Range block = chunk.block<Math>(kKeyBlock), after; !block.empty(); block = after) {
+      after = chunk.block<Math>(kKeyBlock, block);
       const int64_t end = sequence_->keys.position(block.end - 1) + 1;
       if (grad_.mask) turn.wait_for(grad_.mask.stride[3] ? end : Turn::kEnd);
       Range touched{};

@@ -1,7 +1,7 @@
 // A chunk: the rows of one unit that one task takes through the keys, block by block.
 #pragma once
 
-#include "shared/csrc/matmul/tile.h"
+#include "shared/csrc/matmul/matrix_units.h"
 #include "ops/attention/cpu/prefetch.h"
 
 namespace kl::KL_ISA {
@@ -25,12 +25,14 @@ struct Chunk {
 
   // The block of keys that follows `previous`, or the first; empty after the last. Blocks are of
   // even length, and their borders depend on the sequence alone: the thread count changes no bit.
+  // `longest` is a multiple of the Math's unit.
+  template <class Math>
   Range block(int64_t longest, Range previous = {}) const {
     Range keys = rows.empty() ? Range{} : sequence.band(rows);
     if (keys.empty() || previous.end >= keys.end) return {};
     keys.begin = greater(keys.begin - keys.begin % 2, previous.end);
     const int64_t total = sequence.keys.count;
-    const int64_t length = round_up(ceil_div(total, ceil_div(total, longest)), 2 * kTileRows);
+    const int64_t length = round_up(ceil_div(total, ceil_div(total, longest)), Math::kRowUnit);
     return keys & Range{0, (keys.begin / length + 1) * length};
   }
 

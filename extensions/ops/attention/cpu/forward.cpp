@@ -1,4 +1,5 @@
 // The forward entry point: checks the problem and picks its kernel.
+#include "shared/csrc/matmul/first_use.h"
 #include "shared/csrc/pages.h"
 #include "ops/attention/cpu/problem.h"
 

@@ -26,7 +26,8 @@ class ForwardTask {
  public:
   ForwardTask(const Problem& p, int64_t panels, Scratch& scratch)
       : p_(p),
-        block_length_(p.dim() + p.value_dim() > 256 ? kKeyBlock / 2 : kKeyBlock),
+        block_length_(p.dim() + p.value_dim() > 256 ? round_up(kKeyBlock / 2, Math::kRowUnit)
+                                                    : kKeyBlock),
         panels_(scratch.take<ForwardPanel<Math>>(panels)),
         columns_(scratch.take(panels * panel_floats())),
         scores_(scratch.take<Vec>(kKeyBlock * kTileVecs)),
@@ -44,8 +45,8 @@ class ForwardTask {
     for (int64_t i = 0; i < count; ++i) {
       start(panels_[i], sequence, chunk.kv_head, chunk.panel(i), columns_ + i * panel_floats());
     }
-    for (Range block = chunk.block(block_length_), after; !block.empty(); block = after) {
-      after = chunk.block(block_length_, block);
+    for (Range block = chunk.block<Math>(block_length_), after; !block.empty(); block = after) {
+      after = chunk.block<Math>(block_length_, block);
       int64_t tiles = 0;
       for (int64_t i = 0; i < count; ++i) {
         const Range keys = (panels_[i].current = panels_[i].visit(block)).keys;
@@ -95,7 +96,7 @@ class ForwardTask {
     prefetcher_.add_queries(chunk.sequence, p_.out, chunk.kv_head, chunk.rows);
     if (!next) return;
     prefetcher_.add_queries(next->sequence, p_.q, next->kv_head, next->rows);
-    next->prefetch_keys(prefetcher_, next->block(block_length_));
+    next->prefetch_keys(prefetcher_, next->block<Math>(block_length_));
   }
 
   void attend(ForwardPanel<Math>& panel, Visit visit, int64_t skipped) {
@@ -215,14 +216,16 @@ Error prefill(const Problem& p, const Extent& extent) {
   auto chunk_of = [&](int64_t task) {  // under causality, a unit's last chunk is its longest
     return Chunk(p, task / chunks, chunks - 1 - task % chunks, chunk_panels);
   };
-  return with_math(p.q.dtype, [&](auto math) {
-    using Task = ForwardTask<decltype(math)>;
+  return with_matrix_math(p.q.dtype, [&](auto math) {
+    using Math = decltype(math);
+    using Task = ForwardTask<Math>;
     Scratch needed;
     Task(p, chunk_panels, needed);
     return parallel_tasks(
         p.runtime, ceil_div(tasks, run), extent.work, needed.bytes(),
         [&](int64_t index, char* memory) {
           const FlushDenormals flush;
+          [[maybe_unused]] const typename Math::Scope scope;
           Scratch scratch(memory);
           Task worker(p, chunk_panels, scratch);
           for (int64_t task = index * run, end = lesser(task + run, tasks); task < end; ++task) {

@@ -11,8 +11,14 @@ constexpr int kTileRows = 6;
 constexpr int kTileVecs = kRegisters / 8;  // leaves registers for one row of B and a broadcast
 constexpr int kWidth = kTileVecs * kLanes;
 
+struct VectorMath {
+  static constexpr bool kOnTiles = false;
+  static constexpr int kRowUnit = 2 * kTileRows;  // blocks are best made of multiples of this
+  struct Scope {};                                // what a thread holds while it multiplies
+};
+
 // A product's operands are 32-bit words, each holding kDepth values along the summed dimension.
-struct FloatMath {
+struct FloatMath : VectorMath {
   static constexpr int kDepth = 1;
   static KL_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return fma(a, b, c); }
   // Words from kDepth vectors: of the same lane of each, or of neighbours along their lanes.
@@ -26,7 +32,7 @@ struct FloatMath {
 };
 
 #ifdef KL_BF16_DOT
-struct PairMath {
+struct PairMath : VectorMath {
   static constexpr int kDepth = 2;
   static KL_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return dot_pairs(a, b, c); }
   static KL_INLINE Vec across(const Vec* x) { return pair_lanes(x[0], x[1]); }
@@ -119,11 +125,15 @@ KL_INLINE void multiply_rows(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t
 template <class Math, int kVecs = kTileVecs, class Finish, class Prefetcher>
 __attribute__((noinline)) void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int vecs,
                                         int64_t depth, Finish finish, Prefetcher& prefetcher) {
-  if constexpr (kVecs > 1) {
-    if (vecs < kVecs)
-      return multiply<Math, kVecs - 1>(a, b, c, rows, vecs, depth, finish, prefetcher);
+  if constexpr (Math::kOnTiles) {
+    Math::multiply(a, b, c, rows, vecs, depth, finish, prefetcher);
+  } else {
+    if constexpr (kVecs > 1) {
+      if (vecs < kVecs)
+        return multiply<Math, kVecs - 1>(a, b, c, rows, vecs, depth, finish, prefetcher);
+    }
+    multiply_rows<Math, kVecs>(a, b, c, rows, ceil_div(rows, kTileRows), depth, finish, prefetcher);
   }
-  multiply_rows<Math, kVecs>(a, b, c, rows, ceil_div(rows, kTileRows), depth, finish, prefetcher);
 }
 
 // As `multiply` with Assign, but adding up runs of the depth separately, which loses fewer bits.

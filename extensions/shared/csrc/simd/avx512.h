@@ -85,3 +85,7 @@ KL_INLINE Vec pair_lanes(Vec first, Vec second) {
 #endif
 
 }  // namespace kl::KL_ISA
+
+#if defined(__AMX_TILE__) || defined(__AMXTILE__)  // the second is older clang's
+#include "shared/csrc/simd/amx.h"
+#endif

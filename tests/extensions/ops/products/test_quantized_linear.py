@@ -37,7 +37,7 @@ def exact(x, weight):
 def assert_exact_on_whole_numbers(format, draw):
     """Nothing is rounded if each group of x holds whole numbers, with 127 the largest."""
     weight = random_weight(draw, format, 70, 512)
-    for rows in (1, 12):
+    for rows in (1, 12, 35):
         x = draw.integers(-127, 128, rows, 512).float()
         x[:, 5::32] = 127
         want = exact(x, weight)
@@ -49,7 +49,7 @@ def test_exact_where_x_needs_no_rounding(isa, format, draw):
     assert_exact_on_whole_numbers(format, draw)
 
 
-@pytest.mark.parametrize("name", [n for n in isas.WITH_BYTE_DOTS.values() if isas.has_byte_dots(n)])
+@pytest.mark.parametrize("name", [*filter(isas.cpu_has, QuantizedLinearCpu._extra_isas)])
 def test_each_set_with_byte_dot_products(name, draw, monkeypatch):
     monkeypatch.setattr(QuantizedLinearCpu, "_specs", lambda self: (self.spec_for(name),))
     for format in FORMATS:
@@ -64,7 +64,8 @@ def test_the_largest_sums_do_not_overflow(isa, format, byte):
     blocks[:, scales] = 0x3C
     weight = QuantizedWeight.from_gguf(blocks, format)
     x = torch.tensor([[1.0], [-1.0]]).expand(2, weight.shape[1])
-    assert_close(product(x, weight), exact(x, weight).float(), rtol=1e-5, atol=0)
+    for rows in (x, x.repeat(8, 1)):
+        assert_close(product(rows, weight), exact(rows, weight).float(), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -134,6 +135,18 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(format, draw):
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
         assert torch.equal(product(x, weight), alone)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_matrices_give_the_bits_of_single_rows(format, draw):
+    """AMX takes 16 rows, four groups and two panels at a time; each size here leaves some over."""
+    drawn, values = random.Random(format), FORMATS[format].values
+    for rows in (5, 17, 101):
+        inputs = values * drawn.randint(1, max(2, 352 // values))
+        x, weight = draw(rows, inputs) ** 3, random_weight(draw, format, 70, inputs)
+        x[1, 0] = torch.nan
+        alone = torch.cat([product(part, weight) for part in x.split(3)])
+        assert_close(product(x, weight), alone, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_k"])

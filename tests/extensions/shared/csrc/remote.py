@@ -21,6 +21,7 @@ from kernel_loader.extensions import all_extensions
 from kernel_loader.extensions.core.bases.cpp import SOURCE_ROOT
 from kernel_loader.extensions.runtime import native
 from kernel_loader.extensions.shared.cpu import CpuExtension
+from kernel_loader.op_builder.isa import EXTRA_ISAS
 from tests.extensions.shared.csrc.arguments import Argument
 from tests.extensions.shared.csrc.targets import TARGETS
 
@@ -143,8 +144,10 @@ def session_on(name, folder):
 
 def _widest(extension, isa):
     """The build of whichever extension has all this one's sources: one compilation serves both."""
+    if isa not in extension._extra_isas:  # then what such a CPU gets
+        isa = EXTRA_ISAS.get(isa, isa)
     if extension._multiplies == "bytes" and isa == "avx512_bf16":
-        isa = "avx512_vnni"  # what such a CPU gets
+        isa = "avx512_vnni"
     sources = set(extension.sources_files())
     ours = [kind() for kind in all_extensions() if issubclass(kind, CpuExtension)]
     covering = (other for other in ours if sources < set(other.sources_files()))

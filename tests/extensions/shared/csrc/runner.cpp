@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <string>
@@ -154,6 +155,8 @@ void serve_one_request() {
   if (!library) fail(dlerror());
   void* found = dlsym(library, symbol.c_str());
   if (symbol.size() > about.size() && symbol.substr(symbol.size() - about.size()) == about) {
+    const auto check = reinterpret_cast<const char* (*)()>(dlsym(library, "kl_wrong_isa"));
+    if (check && check()) fail("the first-use check failed");
     send_about(static_cast<const About*>(found));
   } else {
     call(reinterpret_cast<const char* (*)(const char*)>(found));
@@ -166,6 +169,9 @@ void serve_one_request() {
 int main() {
 #if defined(M_PERTURB) && !defined(KL_SANITIZED)
   mallopt(M_PERTURB, 0x100);  // new blocks are filled with the complement of its low byte
+#endif
+#if defined(__x86_64__)
+  syscall(SYS_arch_prctl, 0x1023, 18);  // asks for AMX, as op_builder/isa.py does
 #endif
   for (;;) serve_one_request();
 }

@@ -8,7 +8,7 @@ import pytest
 
 from kernel_loader.extensions import all_extensions
 from kernel_loader.extensions.shared.cpu import CpuExtension
-from kernel_loader.op_builder.isa import supported_isas
+from kernel_loader.op_builder.isa import ISAS, supported_isas
 from tests.dispatch.toys import ROOT
 from tests.extensions.shared.csrc.targets import ON_X86, WARNINGS
 
@@ -16,9 +16,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not ON_X86, reason="needs an 
 
 
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
-@pytest.mark.parametrize("isa", ["avx512", "avx512_bf16"])
+@pytest.mark.parametrize("isa", ["avx512", "avx512_bf16", "amx"])
 def test_avx512_compiles_without_a_warning(compiler, isa, tmp_path):
-    specs = [kind().spec_for(isa) for kind in all_extensions() if issubclass(kind, CpuExtension)]
+    ours = [kind for kind in all_extensions() if issubclass(kind, CpuExtension)]
+    specs = [kind().spec_for(isa) for kind in ours if isa in (*ISAS, *kind._extra_isas)]
     sources = sorted({source for spec in specs for source in spec.sources})
     command = [compiler, *specs[0].cxx_flags, f"-I{specs[0].include_dirs[0]}", *WARNINGS, "-O0"]
     # Reading immintrin.h would otherwise be most of the work for each file.

@@ -131,8 +131,8 @@ def test_functions_at_their_limits(apply):
 
 
 def test_bfloat16_pairs(apply, draw, isa, runner):
-    if (isa or runner.target.isa) != "avx512_bf16":
-        pytest.skip("only avx512_bf16 has these")
+    if (isa or runner.target.isa) not in ("avx512_bf16", "amx"):
+        pytest.skip("only AVX-512's bfloat16 instructions give these bits")
     a, b = draw(16), draw(16)
     neighbours = apply("pair_neighbours", a, b).view(torch.bfloat16)
     assert_same(neighbours, torch.cat([a, b]).bfloat16())

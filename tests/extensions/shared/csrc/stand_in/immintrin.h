@@ -178,3 +178,5 @@ OUT_OF_LINE __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   sum = _mm512_fmadd_ps(flushed(x & 0xffff0000u), flushed(y & 0xffff0000u), flushed(sum));
   return flushed(_mm512_fmadd_ps(flushed(x << 16), flushed(y << 16), flushed(sum)));
 }
+
+#include "tiles.h"
