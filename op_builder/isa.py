@@ -47,8 +47,10 @@ EXTRA_ISAS = {
     "avx512_vnni": "avx512",
     "amx": "avx512_bf16",
     "neon_dot": "neon",
+    "neon_i8mm": "neon",
+    "neon_bf16": "neon",
 }
-LINUX_ONLY = {"amx"}
+LINUX_ONLY = {"amx", "neon_i8mm", "neon_bf16"}
 ALL_ISAS = ISAS | {
     "avx2_vnni": _x86(f"{_AVX2} avxvnni", "__m256i", "_mm256_dpbusd_avx_epi32(x, x, x)"),
     "avx512_vnni": _x86(f"{_AVX512} avx512vnni", "__m512i", "_mm512_dpbusd_epi32(x, x, x)"),
@@ -58,6 +60,8 @@ ALL_ISAS = ISAS | {
         "({ _tile_dpbssd(0, 1, 2); _tile_dpbf16ps(0, 1, 2); x; })",
     ),
     "neon_dot": _arm("dotprod", "int32x4_t", "int8x16_t", "vdotq_s32"),
+    "neon_i8mm": _arm("dotprod+i8mm", "int32x4_t", "int8x16_t", "vmmlaq_s32"),
+    "neon_bf16": _arm("bf16", "float32x4_t", "bfloat16x8_t", "vbfdotq_f32"),
 }
 
 # Where glibc's <sys/platform/x86.h> keeps each feature: (its leaf index, register, bit).
@@ -77,7 +81,7 @@ _CPUID_BITS = {
     "-mavx512bf16": (6, 0, 5),
 }
 # Where Linux tells of each Arm set: (AT_HWCAP or AT_HWCAP2, bit).
-_HWCAP_BITS = {"neon_dot": (16, 20)}
+_HWCAP_BITS = {"neon_dot": (16, 20), "neon_i8mm": (26, 13), "neon_bf16": (26, 14)}
 _ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
 
 

@@ -8,6 +8,9 @@
 #if defined(KL_TILES)
 #include "shared/blocks/tiles.h"
 #define KL_MATRICES 1
+#elif defined(KL_BYTE_SQUARES)
+#include "shared/blocks/row_pairs.h"
+#define KL_MATRICES 1
 #endif
 
 #ifdef KL_MATRICES

@@ -68,6 +68,8 @@ class Group {
 // Memory delivers most to one core from two streams far apart, asked for line by line in turn.
 constexpr int kStreams = 2;
 
+constexpr int64_t kBandRows = 96;  // whose sums stay in the first cache
+
 // A band of rows, with one panel from each stream.
 struct Pass {
   const char* panels[kStreams];

@@ -26,8 +26,6 @@ struct Method {
   Offsets offsets;
 };
 
-constexpr int64_t kBandRows = 96;  // whose sums stay in the first cache
-
 class Job {
  public:
   Job(const Operands& a, Method method)

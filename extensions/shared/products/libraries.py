@@ -17,6 +17,7 @@ BELOW_TORCH = -1
 class FloatProducts(CpuExtension):
     name = _library = "linear_cpu"
     _multiplies = "bfloat16"
+    _extra_isas = ("neon_bf16",)
 
     def sources_files(self) -> Sequence[StrPath]:
         names = ("packed", "by_rows", "by_columns", "product", "linear")
@@ -30,7 +31,7 @@ class FloatProducts(CpuExtension):
 class BlockProducts(CpuExtension):
     name = _library = "quantized_linear_cpu"
     _multiplies = "bytes"
-    _extra_isas = ("amx", "avx512_vnni", "avx2_vnni", "neon_dot")
+    _extra_isas = ("amx", "avx512_vnni", "avx2_vnni", "neon_i8mm", "neon_dot")
 
     def sources_files(self) -> Sequence[StrPath]:
         return _sources("blocks", ("quantized_linear", "dequantize", "encoding", "search"))

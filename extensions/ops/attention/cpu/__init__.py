@@ -34,7 +34,7 @@ class FlashAttentionCpu(_Cpu):
     _sources = ("backward", *_FORWARD_SOURCES)
     _wrapper = "Attention"
     _multiplies = "bfloat16"
-    _extra_isas = ("amx",)
+    _extra_isas = ("amx", "neon_bf16")
 
     def _priority_for(self, call: Call, machine: Machine) -> float:
         """With AMX, torch multiplies large bfloat16 blocks faster than vector code can.

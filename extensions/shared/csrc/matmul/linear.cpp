@@ -1,5 +1,6 @@
 // The entry points of `linear`, whose gradient is two more such products, of `fused_linear`
 // and of `grouped_linear`.
+#include "shared/csrc/matmul/first_use.h"
 #include "shared/csrc/matmul/grouped.h"
 #include "shared/csrc/matmul/product.h"
 

@@ -39,8 +39,12 @@ struct PairMath : VectorMath {
   static KL_INLINE Vec along(const Vec* x) { return pair_neighbours(x[0], x[1]); }
   template <int kCount>
   static KL_INLINE void exponentiate(Vec (&x)[kCount]) {
+#ifdef KL_ROUGH_EXP
     KL_UNROLL
     for (Vec& each : x) each = rough_exp(each);
+#else
+    exp_bounded(x);
+#endif
   }
 };
 #endif

@@ -60,6 +60,7 @@ KL_INLINE IVec dot_bytes(IVec a, IVec b, IVec c) {
 
 #if defined(__AVX512BF16__)
 #define KL_BF16_DOT 1
+#define KL_ROUGH_EXP 1
 // In these, each lane of a "pairs" vector holds two bfloat16 values, the first in its low half.
 
 // c plus, in each lane, the dot product of a's pair and b's pair.

@@ -31,6 +31,8 @@ AMD, INTEL = "AuthenticAMD", "GenuineIntel"
         (INTEL, AVX512, "", "", "avx512 avx512 avx512"),
         (INTEL, AVX2, "avx2_vnni", "", "avx2 avx2 avx2_vnni"),
         ("", NEON, "neon_dot", "", "neon neon neon_dot"),
+        ("", NEON, "neon_dot neon_i8mm neon_bf16", "", "neon_bf16 neon_bf16 neon_i8mm"),
+        ("", NEON, "neon_dot neon_i8mm neon_bf16", "neon", "neon neon neon"),
     ],
 )
 def test_the_first_choice(vendor, supported, extras, cap, attention_linear_quantized, monkeypatch):
@@ -66,6 +68,18 @@ def test_amx_needs_leave_from_linux(system, in_cpu, status, usable, asks, monkey
     monkeypatch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(syscall=syscall))
     assert isas.cpu_has.__wrapped__("amx") == usable
     assert requests == [[158, 0x1023, 18]] * asks  # arch_prctl(ARCH_REQ_XCOMP_PERM, tile data)
+
+
+@pytest.mark.parametrize(
+    ("hwcap", "hwcap2", "found"),
+    [(1 << 20, 0, "neon_dot"), (1 << 14, 1 << 13, "neon_i8mm"), (1 << 13, 1 << 14, "neon_bf16")],
+)
+def test_arms_sets_come_from_linux(hwcap, hwcap2, found, monkeypatch):
+    libc = SimpleNamespace(getauxval=lambda entry: {16: hwcap, 26: hwcap2}[entry.value])
+    monkeypatch.setattr(isas, "architecture", lambda: "aarch64")
+    monkeypatch.setattr(isas, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: libc)
+    assert [*filter(isas.cpu_has.__wrapped__, isas.EXTRA_ISAS)] == [found]
 
 
 @pytest.mark.parametrize(("wrong", "serving"), [(None, "amx"), (b"amx", "avx512_vnni")])

@@ -75,6 +75,8 @@ TARGETS = {
     "amx": _avx512("amx"),
     "neon": _neon("neon", "cortex-a53"),
     "neon_dot": _neon("neon_dot", "cortex-a76"),
+    "neon_i8mm": _neon("neon_i8mm", "max"),
+    "neon_bf16": _neon("neon_bf16", "max"),
     "haswell": _x86("avx2", "Haswell"),
     "clang": Target(supported_isas()[-1], "clang++"),
     "sanitized_host": Target(_HOST_ISA, "clang++", ("-O0", *_SANITIZERS)),
