@@ -22,6 +22,7 @@ from kernel_loader.extensions.shared.products.activations import (
     Activation,
 )
 from kernel_loader.extensions.shared.products.checks import (
+    block_limits,
     check_projection,
     kernel_limits,
     product_facts,
@@ -129,6 +130,7 @@ def _check(
         limits["biased"] = tuple(bias is not None for bias in biases or [None] * count)
         limits["steps"] = (activation or "", of_norm["norm"] or "")
     if isinstance(weights[0], QuantizedWeight):
+        limits |= block_limits(x)
         return Facts(["quantized"], size_class(x.numel()), {"formats": tuple(formats), **limits})
     facts = product_facts(x, weights[0])
     return facts._replace(limits={**(facts.limits or {}), **limits})

@@ -11,7 +11,7 @@ from kernel_loader.extensions.runtime.launcher import only_passes_on
 from kernel_loader.extensions.shared.blocks.formats import Name
 from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
-from kernel_loader.extensions.shared.products.checks import kernel_limits
+from kernel_loader.extensions.shared.products.checks import block_limits, kernel_limits
 
 
 def quantized(name: str, value: Any) -> QuantizedWeight:
@@ -30,7 +30,7 @@ def quantized_linear(
 @QUANTIZED_LINEAR.check
 def _check(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Facts:
     check_blocks(x, weight, bias)
-    limits = {"formats": weight.format, **kernel_limits(x, [weight])}
+    limits = {"formats": weight.format, **kernel_limits(x, [weight]), **block_limits(x)}
     return Facts(size=size_class(x.numel()), limits=limits)
 
 

@@ -1,4 +1,4 @@
-// Unpacking to float32: whole panels, transposed, for the gradient of x; or an embedding's rows.
+// Unpacking to floats: whole panels, transposed, for torch's products; or an embedding's rows.
 #include "shared/csrc/threading.h"
 #include "shared/blocks/floats.h"
 
@@ -16,9 +16,10 @@ struct Lookup {
 
 Error dequantize(const Arguments& a) {
   const int64_t inputs = a.out.size[0], outputs = a.out.size[1];
-  KL_REQUIRE(a.out.dtype == Dtype::kF32 && a.out.dims == 2 && a.out.is_contiguous() &&
+  const bool is_half = a.out.dtype == Dtype::kBf16;
+  KL_REQUIRE((is_half || a.out.dtype == Dtype::kF32) && a.out.dims == 2 && a.out.is_contiguous() &&
                  outputs % kPanelRows == 0,
-             "the output must be a float32 matrix of whole panels");
+             "the output must be a float32 or bfloat16 matrix of whole panels");
   return with_format(a.format, [&](auto format) {
     using Format = decltype(format);
     if (Error error = check_packed<Format>(a.packed, outputs, inputs)) return error;
@@ -27,8 +28,11 @@ Error dequantize(const Arguments& a) {
           for (int64_t row = 0; row < outputs; row += kLanes) {
             const Blocks blocks{a.packed.at(row / kPanelRows, group / Format::kGroups),
                                 int(row % kPanelRows)};
-            unpack_group<Format>(blocks, group % Format::kGroups,
-                                 a.out.at<float>(group * kGroup, row), outputs);
+            auto unpack_to = [&](auto type) KL_INLINE_LAMBDA {
+              unpack_group<Format>(blocks, group % Format::kGroups,
+                                   a.out.at<decltype(type)>(group * kGroup, row), outputs);
+            };
+            is_half ? unpack_to(Bf16{}) : unpack_to(float{});
           }
         });
   });

@@ -5,8 +5,8 @@
 
 namespace kl::KL_ISA {
 
-template <class Format>
-void unpack_group(Blocks blocks, int group, float* to, int64_t stride) {
+template <class Format, class T>
+void unpack_group(Blocks blocks, int group, T* to, int64_t stride) {
   for (int quad = 0; quad < kQuads; ++quad) {
     Vec columns[4];  // all are read before any is stored, so that they share their loads
     KL_UNROLL

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -12,6 +13,8 @@ from kernel_loader.extensions.core.call import Facts
 from kernel_loader.extensions.core.modes import is_traced
 from kernel_loader.extensions.shared.products.host import product_size, shape_traits
 from kernel_loader.extensions.shared.products.methods import grouped_method, is_wide, method_for
+
+_ROWS_TO_UNPACK = 256
 
 
 def check_projection(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -38,6 +41,13 @@ def product_facts(x: Tensor, weight: Tensor) -> Facts:
     rows, (outputs, inputs) = x.numel() // (x.shape[-1] or 1), weight.shape
     traits = shape_traits(rows, outputs, inputs, is_transposed=weight.stride(1) != 1)
     return Facts(size=product_size(rows, weight.numel()), limits={"shapes": traits})
+
+
+def block_limits(x: Tensor) -> dict[str, Any]:
+    """What decides whether a quantized weight is worth unpacking for a CPU's matrix units."""
+    is_plain = x.is_cpu and x.dtype == torch.bfloat16 and not is_traced()
+    is_tall = is_plain and x.numel() >= _ROWS_TO_UNPACK * x.shape[-1]
+    return {"shapes": ("very_many_rows",)} if is_tall else {}
 
 
 def kernel_limits(x: Tensor, weights: Sequence[Any]) -> dict[str, Any]:

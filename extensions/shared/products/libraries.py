@@ -1,6 +1,7 @@
 """The two libraries of CPU products. Several ops share each, so that it is built once."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.shared.cpu import CpuExtension
 from kernel_loader.extensions.shared.products import host
+from kernel_loader.op_builder import isa as isas
 from kernel_loader.op_builder.spec import BuildSpec
 
 BELOW_TORCH = -1
@@ -36,6 +38,13 @@ class BlockProducts(CpuExtension):
     def sources_files(self) -> Sequence[StrPath]:
         return _sources("blocks", ("quantized_linear", "dequantize", "encoding", "search"))
 
+    def _loses_to_onednn(self, call: Call, machine: Machine) -> bool:
+        """On many rows, unpacking for torch's AMX beats our vector code."""
+        if "very_many_rows" not in call.limit("shapes") or not machine.has_matrix_units:
+            return False
+        is_refused = sys.platform == "linux" and not isas.cpu_has("amx")  # to torch as well
+        return not (is_refused or self._would_load("amx"))
+
 
 class BothProducts(FloatProducts):
     """For float and quantized weights. The `Products` of its module is made with both libraries."""
@@ -52,8 +61,9 @@ class BothProducts(FloatProducts):
         return blocks if blocks == "jit" else super()._build_state()
 
     def _priority_for(self, call: Call, machine: Machine) -> float:
-        is_quantized = "quantized" in call.features
-        return self.priority if is_quantized else super()._priority_for(call, machine)
+        if "quantized" not in call.features:
+            return super()._priority_for(call, machine)
+        return BELOW_TORCH if BlockProducts()._loses_to_onednn(call, machine) else self.priority
 
     def _implementation(self) -> Any:
         libraries = super()._implementation(), BlockProducts()._implementation()
