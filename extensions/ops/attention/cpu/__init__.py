@@ -8,7 +8,6 @@ from kernel_loader.extensions.core.call import Call
 from kernel_loader.extensions.core.machine import Machine
 from kernel_loader.extensions.shared.cpu import CpuExtension
 
-_FORWARD_SOURCES = ("prefill", "decode", "problem", "forward")
 # What torch's fused CPU kernel also does; for anything else it would be quadratic.
 _FUSED_IN_TORCH = {"causal", "bool_mask", "float_mask", "gqa", "backward"}
 _BELOW_SDPA = 10
@@ -23,18 +22,22 @@ class _Cpu(CpuExtension):
         return [os.path.join(folder, f"{name}.cpp") for name in self._sources]
 
 
-class FlashAttentionCpu(_Cpu):
-    name = "flash_attention_cpu"
+class _Attention(_Cpu):
+    _library = "flash_attention_cpu"
+    _sources = ("backward", "prefill", "decode", "problem", "forward")
+    _multiplies = "bfloat16"
+    _extra_isas = ("amx", "neon_bf16")
     head_dims = range(1, 513)
+
+
+class FlashAttentionCpu(_Attention):
+    name = "flash_attention_cpu"
     features = (
         *("causal", "bool_mask", "float_mask", "mask_grad", "dropout", "window", "softcap"),
         *("alibi", "sinks", "return_lse", "packed", "padded", "gqa", "value_dim", "empty"),
         "backward",
     )
-    _sources = ("backward", *_FORWARD_SOURCES)
     _wrapper = "Attention"
-    _multiplies = "bfloat16"
-    _extra_isas = ("amx", "neon_bf16")
 
     def _priority_for(self, call: Call, machine: Machine) -> float:
         """With AMX, torch multiplies large bfloat16 blocks faster than vector code can.
@@ -49,14 +52,10 @@ class FlashAttentionCpu(_Cpu):
         return self.priority
 
 
-class PagedAttentionCpu(_Cpu):
+class PagedAttentionCpu(_Attention):
     name = "paged_attention_cpu"
-    head_dims = FlashAttentionCpu.head_dims
     features = ("window", "softcap", "alibi", "sinks", "gqa")
-    _sources = _FORWARD_SOURCES
     _wrapper = "PagedAttention"
-    _multiplies = "bfloat16"
-    _extra_isas = FlashAttentionCpu._extra_isas
 
 
 class KvCacheWriteCpu(_Cpu):

@@ -17,7 +17,6 @@ from pathlib import Path
 
 import pytest
 
-from kernel_loader.extensions import all_extensions
 from kernel_loader.extensions.core.bases.cpp import SOURCE_ROOT
 from kernel_loader.extensions.runtime import native
 from kernel_loader.extensions.shared.cpu import CpuExtension
@@ -135,23 +134,22 @@ def session_on(name, folder):
         contextlib.closing(Runner(target, folder)) as runner,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr(CpuExtension, "build_jit", lambda ext: target.build(_widest(ext, target.isa)))
+        patch.setattr(
+            CpuExtension, "build_jit", lambda ext: target.build(_spec_on(ext, target.isa))
+        )
         patch.setattr(native.NativeLibrary, "_find", lambda *both: runner.find(*both))
         patch.setattr(native, "_threads", [lambda: 3])
         yield runner
     assert runner.calls, "no kernel ran on the target"
 
 
-def _widest(extension, isa):
-    """The build of whichever extension has all this one's sources: one compilation serves both."""
-    if isa not in extension._extra_isas:  # then what such a CPU gets
+def _spec_on(extension, isa):
+    """The build that a CPU with that set gets."""
+    if isa not in extension._extra_isas:
         isa = EXTRA_ISAS.get(isa, isa)
     if extension._multiplies == "bytes" and isa == "avx512_bf16":
         isa = "avx512_vnni"
-    sources = set(extension.sources_files())
-    ours = [kind() for kind in all_extensions() if issubclass(kind, CpuExtension)]
-    covering = (other for other in ours if sources < set(other.sources_files()))
-    return next(covering, extension).spec_for(isa)
+    return extension.spec_for(isa)
 
 
 def _merged(spans):
