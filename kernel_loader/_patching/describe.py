@@ -14,6 +14,7 @@ from kernel_loader._patching.classes import may_swap
 from kernel_loader._patching.libraries import Rules, models_of, rules_of
 from kernel_loader._patching.products import MARK
 from kernel_loader._patching.quantizing.layers import NOT_QUANTIZED
+from kernel_loader._patching.quantizing.rules import is_linear
 from kernel_loader._patching.recording.programs import Program, activation_of, usual_program
 from kernel_loader._patching.recording.record import code_class
 from kernel_loader._patching.recording.steps import Kind
@@ -48,8 +49,9 @@ def describe(model: Any) -> str:
     for root in models_of(model).values():
         libraries = rules_of(root)
         decided: dict[int, str] = {}  # by a layer's parents, which come first
+        is_quantized = any(isinstance(layer, BlockLayer) for layer in root.modules())
         for layer in root.modules():
-            if status := _status(layer, libraries, decided):
+            if status := _status(layer, libraries, decided, is_quantized):
                 found[type(layer).__name__, status] += 1
         found.update(row for rules in libraries for row in rules.other_rows(root))
         found.update(replay_rows(root))
@@ -57,7 +59,9 @@ def describe(model: Any) -> str:
     return Description("\n".join(columns([["layer", "count", "runs on"], *rows], left=3)))
 
 
-def _status(layer: Module, libraries: Sequence[Rules], decided: dict[int, str]) -> str | None:
+def _status(
+    layer: Module, libraries: Sequence[Rules], decided: dict[int, str], is_quantized: bool
+) -> str | None:
     """None for one that does nothing, or only calls others."""
     if isinstance(layer, nn.QuantizedLinear):
         return f"quantized_linear, in {layer.format}"
@@ -74,7 +78,17 @@ def _status(layer: Module, libraries: Sequence[Rules], decided: dict[int, str]) 
     parts: list[str | None] = [*served] or [own]
     if reason := vars(layer).get(NOT_QUANTIZED):
         parts.append(f"not quantized: {reason}")
+    elif is_quantized and not served and _has_matrices_of_another_kind(layer):
+        parts.append("not quantized: we have no blocks for this kind of layer")
     return "; ".join(filter(None, parts)) or None
+
+
+def _has_matrices_of_another_kind(layer: Module) -> bool:
+    """As a convolution has, or experts outside transformers' interface."""
+    stock = code_class(layer)
+    if is_linear(stock) or issubclass(stock, torch.nn.Embedding) or replacement_for(stock):
+        return False
+    return any(weight is not None and weight.dim() > 1 for weight in layer._parameters.values())
 
 
 def _own_status(layer: Module, decided: dict[int, str]) -> str | None:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from kernel_loader import QuantizedWeight, quantize, record_calls, unpatch
+from kernel_loader import QuantizedWeight, describe, patch, quantize, record_calls, unpatch
 from kernel_loader._patching.quantizing.layers import NOT_QUANTIZED, to_blocks, to_floats
 from kernel_loader.extensions.ops.quantized.samples import Draw, random_weight
 from kernel_loader.extensions.shared.blocks.formats import FORMATS
@@ -226,3 +226,18 @@ def test_an_embedding_gives_the_rows_of_its_blocks(format):
     for bad in ([70], [-1], [0] * 40 + [70], [0] * 40 + [-1]):
         with pytest.raises(IndexError):
             layer(torch.tensor(bad))
+
+
+def test_describe_names_the_kinds_of_layer_that_stay_in_floats():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4, 32, 32))
+
+        def forward(self, x):
+            return x @ self.weight
+
+    model = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), Experts(), nn.Conv1d(4, 4, 1))
+    assert "not quantized" not in describe(patch(model))
+    rows = describe(quantize(model)).splitlines()
+    assert [row.split()[0] for row in rows if "not quantized" in row] == ["Experts", "Conv1d"]

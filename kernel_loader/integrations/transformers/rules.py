@@ -88,6 +88,7 @@ class _Rules(Rules):
         if status := parts.loss_status(model) or "cross_entropy" * is_ours:
             yield "the loss", status
         yield from padding.classifier_rows(model)
+        yield from generate.sampling_rows(model)
 
 
 def _has_our_loss(module: Module) -> bool:

@@ -4,11 +4,12 @@ import copy
 import inspect
 import math
 import pickle
+import re
 
 import pytest
 import torch
 
-from kernel_loader import patch, record_calls, unpatch
+from kernel_loader import describe, patch, record_calls, unpatch
 from kernel_loader.extensions.ops.sampling.samples import textbook
 
 transformers = pytest.importorskip("transformers")
@@ -50,6 +51,15 @@ def assert_same(models, served, inputs=None, **options):
     assert (none, steps) == (0, served)
     assert type(got) is torch.Tensor
     assert torch.equal(got, want)
+
+
+def test_describe_says_who_chooses_the_tokens(models):
+    stock, ours = models[0], copy.deepcopy(models[1])
+    assert "choice of tokens" not in describe(stock)
+    assert re.search("choice of tokens +1 +sample", describe(ours))
+    ours.generation_config.num_beams = 2
+    assert re.search("choice of tokens +1 +left alone: .* beams", describe(ours))
+    assert generate(ours)[1] == 0
 
 
 def own(*processors):
