@@ -14,6 +14,7 @@ from kernel_loader._dispatch.text import columns, duration
 from kernel_loader._patching.describe import describe
 from kernel_loader._patching.patch import patch
 from kernel_loader._patching.quantizing.quantize import quantize
+from kernel_loader._patching.quantizing.recipes import checked_recipe
 from kernel_loader.integrations.transformers import from_gguf
 from kernel_loader.integrations.transformers.jobs import Jobs, is_gguf, jobs_for, stock_model
 
@@ -29,7 +30,7 @@ class _Column(NamedTuple):
 
 @torch.no_grad()
 def compare(name: str, dtype: str, format: str, device: torch.device, seconds: float) -> list[str]:
-    quantize(torch.nn.Sequential(torch.nn.Linear(256, 32)), format)  # refuses a wrong one at once
+    checked_recipe(format)  # refuses a wrong one at once
     model = stock_model(name, dtype).to(device)
     jobs, stopwatch = jobs_for(model, name), Stopwatch(seconds, device, patience=5 * seconds)
     where = f"the CPU, threads: {torch.get_num_threads()}" if device.type == "cpu" else device
