@@ -1,4 +1,7 @@
-"""A lock between processes that only saves work: builds are correct without it."""
+"""A lock between processes that only saves work: builds are correct without it.
+
+So if its holder falls silent, or it does not reach across nodes, the others build for themselves.
+"""
 
 import contextlib
 import os

@@ -10,7 +10,7 @@ import pytest
 
 from tests import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCED = re.compile(r"^(?P<indent> *)```(?P<language>\w*)\n(?P<body>.*?)^ *```", re.M | re.S)
 NOT_RUN = re.compile(r"<!-- not run: \S.*-->\s*\n\Z")
 FILE = re.compile(r"<!-- file: (\S+) -->\s*\n\Z")

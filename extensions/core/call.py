@@ -56,7 +56,12 @@ class Growth(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """What an op's check found. It holds for every call with the same layout and settings."""
+    """What an op's check found. It holds for every call with the same layout and settings.
+
+    A backend that declares `features` must list each of these. Every op also has "backward",
+    "forward_ad", "subclass" and "dtensor". `tune` ranks by `size`. With `growth`, as in
+    `Op.Growth({"k": 1, "v": 1}, least, most)`, a cache that grows is not checked again.
+    """
 
     features: Sequence[str] = ()
     size: str | None = BY_ELEMENTS  # by default, a class of the first tensor's element count

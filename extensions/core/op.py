@@ -85,11 +85,20 @@ class Op:
             extension.op, extension._declaration = name, self
 
     def reference(self, formula: Part) -> Part:
-        """The op in plain torch. Its signature is the op's, and its annotations are checked."""
+        """The op in plain torch. Its signature is the op's, and its annotations are checked.
+
+        It checks `Tensor`, `list[Tensor]`, `float`, `int`, `bool`, `str` and `Literal`, each also
+        with `| None`. `Annotated[float, convert]` uses the result of `convert(name, value)`
+        instead. All tensors must be dense and on one device.
+        """
         return self._keep("reference", formula)
 
     def check(self, check: Part) -> Part:
-        """Raises for bad arguments, and may return `Op.Facts`. It runs once for each layout."""
+        """Raises for bad arguments, and may return `Op.Facts`. It runs once for each layout.
+
+        So it must not read a tensor's values: a kernel checks its indices itself. It answers for
+        the shapes, and for the dtypes that a backend's `dtypes` do not cover.
+        """
         return self._keep("check", check)
 
     def autocast(self, choose: Part) -> Part:
@@ -107,6 +116,21 @@ class Op:
 
         `internal` outputs are for the gradient alone. `writes` are inputs changed in place,
         which autocast then leaves alone.
+
+        The function also gives tracers the shapes, and may return None for an output that a call
+        does not need. Outputs are contiguous. A launch either names them and fills them in, or
+        names none and returns them. A forward launch must take every argument of the op.
+
+        A launch that writes has no gradient. If autocast would cast what it writes, nothing in that
+        call is cast. A written tensor whose elements may share memory is a `ValueError`, and so is
+        one that `Facts.views` copies. A backend's `dtypes` must list its dtype, even an integer
+        one, unless the op has `dtype_of`.
+
+        A backward launch may take the forward's inputs and outputs, `grad_<output>` and
+        `wants_<input>`, and fills each `grad_<input>`. All inputs are saved for it. With
+        `of="backward"`, its inputs are only this function's annotated parameters, where `**others`
+        stands for all the forward's. The reference gives second derivatives if the op has no
+        `steps` and all its inputs are saved.
         """
         if not all(isinstance(name, str) for name in results):
             raise TypeError('outputs takes the names of the outputs, as in @op.outputs("out")')
@@ -121,7 +145,12 @@ class Op:
         return keep
 
     def steps(self, steps: Part) -> Part:
-        """How a call becomes launches of `kernels.forward`, if not one with its own arguments."""
+        """How a call becomes launches of `kernels.forward`, if not one with its own arguments.
+
+        The launch's inputs are then the annotated parameters of the allocating function, and one
+        that it writes must have the argument's name. `kernels.forward` takes all of them, and
+        returns the tuple of outputs.
+        """
         return self._keep("steps", steps)
 
     def gradient(
@@ -133,6 +162,10 @@ class Op:
         """Returns the forward launch's gradients, by input, using `kernels`.
 
         What it names is saved for it; with `saved_only_for`, only if one of those wants a gradient.
+
+        It may name whatever a backward launch may, and call `kernels.forward` or
+        `kernels.backward`. `saved_only_for={"x": ["weight"]}` saves `x` only for the gradient of
+        `weight`.
         """
         self._saved_only_for = dict(saved_only_for or {})
         keep = functools.partial(self._keep, "gradient")
@@ -156,7 +189,13 @@ class Op:
         benchmarks: Iterable[Benchmark] | None = None,
         random: Mapping[str, Any] | None = None,
     ) -> None:
-        """The calls on which backends are checked and timed; see `checking.case.Samples`."""
+        """The calls on which backends are checked and timed.
+
+        `formula` is the truth, if there is one that shares no code with the reference. `benchmarks`
+        are rows of `Benchmark`, and by default each case is one. `probe` turns the description of a
+        call into a tiny case, or a tuple of them, with its `features` and `options`. `random` has a
+        value for each option that makes the result random.
+        """
         self._given_samples = dict(cases=tuple(cases), formula=formula, probe=probe, random=random)
         self._given_samples["benchmarks"] = None if benchmarks is None else tuple(benchmarks)
 

@@ -1,4 +1,10 @@
-"""The first-use check: small cases, before code that we could not test here serves a user."""
+"""The first-use check: small cases, before code that we could not test here serves a user.
+
+It starts with the op's probe, or else the first case of the call's kind, a copy of the call itself,
+or any case that the backend accepts. Another package's extension then gets every small sample. Ours
+do not, since each could cost a compilation. The check leaves the random state alone, and torch's
+tools and modes do not see it.
+"""
 
 import weakref
 from collections.abc import Callable, Collection, Mapping

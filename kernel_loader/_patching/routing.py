@@ -1,4 +1,8 @@
-"""Layers that call torch's SDPA themselves: finding them, and which kernel serves each."""
+"""Layers that call torch's SDPA themselves: finding them, and which kernel serves each.
+
+A layer that can be recorded, or whose `forward` makes the call itself, gets our function in its
+place. Any other runs inside `override_sdpa`, which costs a Python call for each torch call in it.
+"""
 
 import contextlib
 import dis

@@ -1,4 +1,8 @@
-"""When a model's calls are recorded, tried, and at last replayed."""
+"""When a model's calls are recorded, tried, and at last replayed.
+
+Recording has a budget: a few seconds at first, and then a share of the time of the calls that were
+not replayed. A model keeps a bounded number of recordings, and drops the oldest.
+"""
 
 import contextlib
 import functools

@@ -30,6 +30,9 @@ def override_sdpa(loader: KernelLoader | None = None) -> "SdpaOverride":
     """A context in which this thread's calls of torch's function go to the drop-in.
 
     `loader` chooses among the backends, as in `KernelLoader(disable=["*_xla"])`.
+
+    A checkpoint that began in the block is recomputed on the same kernels. The block turns off the
+    fused inference path of torch's transformer layers, and does not reach TorchScript.
     """
     return SdpaOverride(attention_of(loader))
 

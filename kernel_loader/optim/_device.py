@@ -1,4 +1,9 @@
-"""What of a step stays on an accelerator, so that it waits for nothing and can be captured."""
+"""What of a step stays on an accelerator, so that it waits for nothing and can be captured.
+
+On NVIDIA and AMD GPUs that is a tensor `lr` and `GradScaler`'s values, which are then not checked
+for NaN. Only SGD's first scaled step with dampening waits. Other devices read them on the host,
+unless `capturable` is set. In a captured step, settings that are numbers keep their values.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,9 @@
-"""Steps through torch's own optimizers, for what they take and our ops do not."""
+"""Steps through torch's own optimizers, for what they take and our ops do not.
+
+That is a complex parameter, a subclass that intercepts operators, a sparse gradient in SGD, a
+parameter listed twice, a setting that the ops refuse, or `differentiable=True`. A step that we
+refuse changes nothing, but an error in torch's code may leave a step half done.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any

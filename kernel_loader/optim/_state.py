@@ -1,4 +1,8 @@
-"""The stored form of an optimizer's state: torch's, with a master weight where there is one."""
+"""The stored form of an optimizer's state: torch's, with a master weight where there is one.
+
+Saved settings replace the constructor's, but `master_weights` and `capturable` are on if either has
+them. Settings are stored as plain numbers or tensors, so that `weights_only=True` opens them.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

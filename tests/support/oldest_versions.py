@@ -10,7 +10,7 @@ _SKIPPED = {
     "::test_jvp[moe_dispatch]": _NO_LISTS,
     "::test_jvp[paged_attention]": _NO_LISTS,
     "[flash_attention_cpu-avx2-large_scores_one_query-float32-forward]": (
-        "the known exception of docs/attention.md: on Intel, torch 2.6 rounds luckily here"
+        "the known exception of docs/loading.md: on Intel, torch 2.6 rounds luckily here"
     ),
     "::test_one_graph_serves_every_packing": (
         "torch 2.6 compiles a graph for each length of a frozen dataclass's list"

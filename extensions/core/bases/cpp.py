@@ -28,7 +28,13 @@ _PUBLIC_HEADERS = os.path.join(_INTERFACE.folder, "include")
 
 
 class _CppExtension(HardwareCheck):
-    """Override `sources_files`. Relative paths start at the folder of the module that does."""
+    """Override `sources_files`. Relative paths start at the folder of the module that does.
+
+    `include_dirs` defaults to `csrc` if that exists, and `cxx_flags` to `-std=c++17 -O2`. Prefer
+    `KL_EXPORT` to plain functions, since raw pointers do not mix with tracing. A changed
+    `TORCH_LIBRARY` source needs a new process. A build with `-march=native` serves only a CPU with
+    the same features. Test for any other CPU flag in `is_hardware_available`.
+    """
 
     support_aot = True
     support_jit = True

@@ -16,7 +16,12 @@ from kernel_loader.op_builder.toolchain import cuda_home
 
 
 class _CudaExtension(_CppExtension):
-    """nvcc compiles the `.cu` sources with `nvcc_flags`; the C++ compiler does the others."""
+    """nvcc compiles the `.cu` sources with `nvcc_flags`; the C++ compiler does the others.
+
+    The CUDA runtime is linked statically, so a built library needs no toolkit. `-arch` or
+    `-gencode` among the flags overrides `TORCH_CUDA_ARCH_LIST`. The toolkit's major version must be
+    no later than the driver's, and must be torch's if the sources include torch.
+    """
 
     _needs_nvcc = True
 

@@ -28,7 +28,13 @@ def _stored_as(name: str) -> Any:
 
 
 class _Extension:
-    """One backend of one op. Give its facts as class attributes or to `__init__`."""
+    """One backend of one op. Give its facts as class attributes or to `__init__`.
+
+    Registering a name again replaces the earlier class. `op` defaults to the longest op name that
+    starts `name`. If it names no `Op`, the arguments reach the callable unchecked. `dtypes` binds
+    the first tensor, each floating one, and each that is written. `support_aot` and `support_jit`
+    say whether `BUILD_EXT` and `kernel-loader build` build it.
+    """
 
     name: str = ""
     op: str | None = None

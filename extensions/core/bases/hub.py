@@ -15,7 +15,11 @@ _KERNELS = Package("kernels", at_least="0.19.1", module="kernels")
 
 
 class HubExtension(_Extension):
-    """Set `repository` and `revision`, and define `adapt`. It downloads only if asked by name."""
+    """Set `repository` and `revision`, and define `adapt`. It downloads only if asked by name.
+
+    Once it is in Hugging Face's cache, it serves unasked and with no network, unless it depends on
+    other repositories. A branch that was downloaded is not updated, so prefer a commit.
+    """
 
     repository: str | os.PathLike[str] = ""  # a name on the Hub; a Path is a folder
     revision: str | None = None

@@ -55,7 +55,12 @@ class Draw:
 
 @dataclass(frozen=True)
 class Case:
-    """One sample call, which `make` draws in each of `dtypes`."""
+    """One sample call, which `make` draws in each of `dtypes`.
+
+    `make(draw)` gets its tensors from `draw(*shape, std=1.0, dtype=None)`, `draw.bools(*shape)` and
+    `draw.integers(low, high, *shape)`. `grad` names the arguments to differentiate. Only `verify`
+    runs an `extreme` case.
+    """
 
     name: str
     make: Callable[[Draw], Arguments]  # every argument by its name

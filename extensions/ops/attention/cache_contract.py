@@ -1,4 +1,9 @@
-"""`paged_attention` and `kv_cache_write`. Backends check the values of the indices."""
+"""`paged_attention` and `kv_cache_write`. Backends check the values of the indices.
+
+Under autocast, new tensors take the cache's dtype. `k` and `v` may share memory with the caches.
+Blocks that lie wholly before every query's window may hold anything, but their entries in the table
+must be in range. Compiled and captured calls always check their indices on the device.
+"""
 
 from typing import Any
 
@@ -42,6 +47,15 @@ def paged_attention(
     sinks: Tensor | None = None,
     check_indices: bool = True,
 ) -> Tensor:
+    """Causal attention of new queries to a cache that is kept in blocks, for inference.
+
+    The caches are `(blocks, block_size, Hkv, D)`. A row of `block_table` lists one sequence's
+    blocks in order. `seq_lens` counts the new tokens too, and a length of 0 gives zeros. Slots past
+    a length may hold anything. The other options are those of `flash_attention`.
+
+    An index out of range raises `ValueError`. On a GPU that check waits for the device, so pass
+    `check_indices=False` when serving. A bad index then fails an assertion on the device.
+    """
     from kernel_loader.extensions.ops.attention import cache_reference  # a slow import
 
     return cache_reference.paged_attention(
@@ -142,6 +156,11 @@ def kv_cache_write(
     *,
     check_indices: bool = True,
 ) -> None:
+    """Copies `k` and `v`, each `(tokens, Hkv, D)`, into the caches of `paged_attention`.
+
+    A token's slot is `block * block_size + offset`. A slot of -1 skips its token. If tokens share a
+    slot, the last one wins.
+    """
     from kernel_loader.extensions.ops.attention import cache_reference  # a slow import
 
     cache_reference.kv_cache_write(k, v, k_cache, v_cache, slots, check_indices)

@@ -64,6 +64,33 @@ def flash_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
+    """Attention for training and prompts.
+
+    `q` is `(B, Sq, H, D)`, `k` is `(B, Sk, Hkv, D)`, `v` is `(B, Sk, Hkv, Dv)`, and the result is
+    `(B, Sq, H, Dv)`. `H` is a multiple of `Hkv`. Scores go through the scale, the soft cap, ALiBi
+    and the mask, in that order.
+
+    - `scale` multiplies the scores. The default is `1 / sqrt(D)`.
+    - `causal` lets query `i` see the keys up to `i + Sk - Sq`, so the last query sees the last key.
+      torch's `is_causal` lines up the first ones instead.
+    - `window=(left, right)` counts the keys seen on each side of that diagonal. `None` or -1 leaves
+      a side open.
+    - `attn_mask` broadcasts to `(B, H, Sq, Sk)`. A bool mask keeps what is `True`. A float mask, in
+      float32 or the dtype of `q`, is added.
+    - `softcap` turns a score `s` into `softcap * tanh(s / softcap)`.
+    - `alibi_slopes` is `(H,)` or `(B, H)`. A score loses the slope times its distance from the
+      diagonal.
+    - `sinks` is `(H,)`. It adds one logit, with no value, to each softmax.
+    - `dropout_p` follows `torch.manual_seed`. Each backend drops other weights.
+    - `return_lse` also returns each row's log-sum-exp, as float32 `(B, H, Sq)`, with a gradient.
+    - `seq_len_info_q` describes a padded batch, whose padding gives zeros. It also describes a
+      packed batch of `(tokens, H, D)`, which takes no mask and has an lse of `(H, tokens)`.
+      `seq_len_info_kv` defaults to it.
+    - `origin_attn_mask` is ColossalAI's name for `attn_mask`. `padded` has no effect.
+
+    A row with no key gives zeros, and an lse of `-inf`. A NaN in an attended query or key comes out
+    as NaN. A row that a float mask fills with `finfo.min` is only promised to be finite.
+    """
     from kernel_loader.extensions.ops.attention import reference  # a slow import
 
     return reference.flash_attention(

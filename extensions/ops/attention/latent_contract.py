@@ -47,6 +47,13 @@ def latent_attention(
     window: AnyWindow | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    """Attention of a few queries to DeepSeek's compressed cache, which is not expanded.
+
+    `q` is `(B, Sq, H, Dk + R)`, `latent` is `(B, Sk, rank)` and `rope` is `(B, Sk, R)`. `weight` is
+    `(H * (Dk + Dv), rank)`, and may be quantized. A head's key is its first `Dk` outputs, followed
+    by `rope`. Its value is the other `Dv`. `cu_seqlens` holds int32 running totals of the keys that
+    each row uses. The other options are those of `flash_attention`.
+    """
     (batch, queries, heads, dim), keys, wide = q.shape, latent.shape[1], widened(q)
     matrix = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
     by_head, key_dim = matrix.to(wide.dtype).unflatten(0, (heads, -1)), dim - rope.shape[2]

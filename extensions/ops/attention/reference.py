@@ -1,4 +1,10 @@
-"""Attention in plain torch: every option on every device, in quadratic memory."""
+"""Attention in plain torch: every option on every device, in quadratic memory.
+
+It and the CPU kernel agree on values that are not finite. A hidden key has no effect, even if it
+holds NaN. A score of -inf gets no weight, and gradients stay finite. A score of +inf makes its row
+NaN, unless a softcap bounds it. An attended value that is not finite comes out in its column. A
+hidden one has no effect in padding and unused cache slots, but elsewhere may give NaN.
+"""
 
 import functools
 from typing import Any

@@ -23,6 +23,15 @@ _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defi
 def moe_dispatch(
     x: Tensor, expert_ids: Tensor, num_experts: int, capacity: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts copies of the tokens by expert, and returns `(rows, offsets, positions)`.
+
+    `x` is `(tokens, width)`, and `expert_ids` is `(tokens, choices)`. Expert `e` gets
+    `rows[offsets[e]:offsets[e + 1]]`. `positions` holds each choice's row, or -1 if its expert
+    already had `capacity` rows.
+
+    With a `capacity`, the call waits for the device. To compile it in one graph, set
+    `torch._dynamo.config.capture_dynamic_output_shape_ops = True`.
+    """
     expert_ids, bad = guarded("expert_ids", expert_ids, num_experts, "experts")
     ids = expert_ids.reshape(-1).long()
     offsets, positions, slots = sorted_by_expert(ids, num_experts)
@@ -59,6 +68,10 @@ def _starts(counts: Tensor) -> Tensor:
 
 @MOE_COMBINE.reference
 def moe_combine(rows: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
+    """Sums each token's `rows`, weighted, into `(tokens, width)`.
+
+    `positions` and `weights` are `(tokens, choices)`. A position of -1 adds nothing.
+    """
     positions, bad = guarded("positions", positions, rows.shape[0], "rows", skip=-1)
     if not _is_tracing() and (positions.numel() == 0 or rows.shape[1] == 0):
         return zeros_from((positions.shape[0], rows.shape[1]), rows.dtype, rows, weights)

@@ -23,6 +23,16 @@ def moe_route(
     normalize: bool = False,
     scale: Finite = 1.0,
 ) -> tuple[Tensor, Tensor]:
+    """Returns the weights and ids of each token's `top_k` experts, the best first.
+
+    `logits` is `(tokens, experts)`, and `scoring` is `"softmax"` or `"sigmoid"`. A tie goes to the
+    lower id.
+
+    - `bias` is added to the scores for the choice, but not to the weights.
+    - `groups` splits the experts into runs. Only the `top_groups` runs whose two best scores add up
+      to most can be chosen.
+    - `normalize` divides the chosen scores by their sum. `scale` then multiplies them.
+    """
     wide = widened(logits)
     scores = _scores(wide, scoring)
     ranks = scores if bias is None else scores + bias.detach().to(scores.dtype)

@@ -64,6 +64,15 @@ def fused_linear(
     norm_bias: Tensor | None = None,
     eps: Finite = 1e-6,
 ) -> tuple[Tensor, ...]:
+    """Multiplies `x` by up to three weights, and returns a tuple of the outputs.
+
+    - `weights` are all tensors or all `QuantizedWeight`s. `biases` has an entry for each.
+    - `norm` is `"rms"` or `"layer"`, and applies to `x` first. Only `"layer"` takes `norm_bias`.
+    - `activation` is `"relu"`, `"silu"`, `"gelu"` or `"gelu_tanh"`. It needs one weight, or
+      `gated`.
+    - `gated` multiplies the first of two outputs, after its activation, by the second.
+    - `residual` is added last, and needs one weight.
+    """
     if norm and x.numel():
         wide, shape = widened(x), x.shape[-1:]
         scale, shift = (None if p is None else p.to(wide.dtype) for p in (norm_weight, norm_bias))

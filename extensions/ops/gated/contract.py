@@ -15,11 +15,13 @@ _IDENTITY_ABOVE = 10  # gelu(x) rounds to x from here on, even in float64
 
 @SILU_AND_MUL.reference
 def silu_and_mul(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`, for two tensors of one shape and dtype."""
     return F.silu(gate) * up
 
 
 @GELU_AND_MUL.reference
 def gelu_and_mul(gate: Tensor, up: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """`gelu(gate) * up`, where `approximate` is `"none"` or `"tanh"`."""
     activated = F.gelu(gate, approximate=approximate)
     if gate.is_cpu:  # on some CPUs, torch overflows on the largest values and makes infinity NaN
         activated = gate.where(gate > _IDENTITY_ABOVE, activated)

@@ -13,6 +13,10 @@ from kernel_loader.extensions.shared.products.checks import check_projection, pr
 
 @LINEAR.reference
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, where `x` is `(..., inputs)` and `weight` is `(outputs, inputs)`.
+
+    Nothing is kept between calls, so you may change the weight at any time.
+    """
     return F.linear(x, weight, bias)
 
 

@@ -1,4 +1,8 @@
-"""The launch of `linear_onednn`."""
+"""The launch of `linear_onednn`.
+
+It serves where `linear_cpu` cannot be built. On AMD with AVX-512, torch's MKL runs well below
+oneDNN's speed. Where torch has no tuned half product, widening to float32 beats its fallback.
+"""
 
 import torch
 from torch import Tensor

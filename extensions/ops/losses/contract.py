@@ -1,6 +1,9 @@
 """The losses' references, checks, outputs and gradients.
 
 Features: label_smoothing, and for `linear_cross_entropy` also softcap and logit_scale.
+
+`linear_cross_entropy` keeps its gradients in float32 until backward scales them, so a gradient
+scaler still saves small float16 ones. With `reduction="none"`, backward computes the logits again.
 """
 
 from typing import Any
@@ -40,6 +43,11 @@ def cross_entropy(
     label_smoothing: Finite = 0.0,
     reduction: Reduction = "mean",
 ) -> Tensor:
+    """torch's `cross_entropy`, but with the classes in the last dimension of `logits`.
+
+    `target` holds class indices. The loss is float32 even for half logits, so do not widen them
+    first.
+    """
     classes = logits.shape[-1]
     target, bad = guarded("target", target, classes, "classes", ignore_index)
     rows, wanted = logits.reshape(-1, classes), target.reshape(-1).long()
@@ -64,6 +72,12 @@ def linear_cross_entropy(
     softcap: Softcap | None = None,
     logit_scale: Finite = 1.0,
 ) -> Tensor:
+    """`cross_entropy(linear(hidden, weight, bias), target)`, a chunk of tokens at a time.
+
+    The logits are multiplied by `logit_scale`, and then become `softcap * tanh(logits / softcap)`.
+    With `"mean"` or `"sum"`, the forward call also computes the gradients, so evaluate under
+    `torch.no_grad()`.
+    """
     target, bad = guarded("target", target, weight.shape[0], "classes", ignore_index)
     tensors = (hidden, weight, bias, target)
     loss_of = swept_loss if may_work_in_place(*tensors) else head_loss

@@ -28,6 +28,7 @@ _VECTOR = 4  # elements
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: Finite = 1e-5
 ) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last dimension."""
     if x.numel() == 0:
         return zeros_from(x.shape, x.dtype, x, weight, bias)
     shape = x.shape[-1:]
@@ -44,6 +45,10 @@ def layer_norm(
 
 @RMS_NORM.reference
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: Finite = 1e-6) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last dimension.
+
+    In every norm, the parameters may have another float dtype than `x`.
+    """
     if x.numel() == 0:
         return zeros_from(x.shape, x.dtype, x, weight)
     if _has_dtype(weight, x):  # fused or not, torch sums in float32
@@ -56,6 +61,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: Finite = 1e-6) -> Ten
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: Finite = 1e-6
 ) -> tuple[Tensor, Tensor]:
+    """Returns `(rms_norm(x + residual, weight, eps), x + residual)`."""
     total = x + residual
     return rms_norm(total, weight, eps), total
 

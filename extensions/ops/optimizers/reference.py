@@ -45,6 +45,16 @@ def adam_step(
     device_grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
+    """Takes one step of Adam or AdamW in place, counting from `step=1`.
+
+    A plural argument is a tensor, or a list of tensors of one dtype on one device. `masters` are
+    float32 copies of half parameters. The gradients are divided by `grad_scale`.
+
+    Four keywords take float32 scalars that are read on the device, so a captured call follows them.
+    `device_lr` multiplies `lr`, and `device_grad_scale` multiplies `grad_scale`. A nonzero
+    `found_inf` skips the step. `device_steps` has a count for each parameter, which is added to
+    `step`.
+    """
     states = (exp_avgs, exp_avg_sqs, max_exp_avg_sqs)
     on_device = (device_steps, device_lr, device_grad_scale, found_inf)
     job = _Job(params, grads, states, masters, lr, maximize, grad_scale, *on_device)
@@ -74,6 +84,7 @@ def sgd_step(
     device_grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
+    """Takes one step of torch's SGD in place. The shared arguments are those of `adam_step`."""
     on_device = (None, device_lr, device_grad_scale, found_inf)
     job = _Job(params, grads, (momentum_buffers,), masters, lr, maximize, grad_scale, *on_device)
     settings = dict(
@@ -109,6 +120,11 @@ def lamb_step(
     device_grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
+    """Takes one step of LAMB in place. The shared arguments are those of `adam_step`.
+
+    A tensor's move is Adam's plus `weight_decay * weight`. It is scaled to `lr` times the norm of
+    the weights, or by `lr` alone if either norm is zero. Gradients are not clipped.
+    """
     on_device = (device_steps, device_lr, device_grad_scale, found_inf)
     job = _Job(
         params, grads, (exp_avgs, exp_avg_sqs), masters, lr, maximize, grad_scale, *on_device
@@ -123,6 +139,7 @@ def lamb_step(
 
 @GRAD_NORM.reference
 def grad_norm(grads: Tensors, *, norm_type: NormType = 2.0) -> Tensor:
+    """The norm of a list of gradients. Only the reference serves a `norm_type` other than 2."""
     dtype = torch.promote_types(grads[0].dtype, torch.float32)
     filled = [grad for grad in grads if grad.numel()]  # the largest of nothing is an error
     if not filled:

@@ -1,4 +1,9 @@
-"""The formula, checks, launches and gradient of `quantized_linear`."""
+"""The formula, checks, launches and gradient of `quantized_linear`.
+
+The CPU kernel gives each 32 values of x a scale, and leaves a row's few large values unrounded so
+that their neighbours keep their precision. A row's result does not depend on its batch. Backward
+uses the exact weights. No other backend rounds x.
+"""
 
 from typing import Annotated, Any
 
@@ -24,6 +29,14 @@ def quantized(name: str, value: Any) -> QuantizedWeight:
 def quantized_linear(
     x: Tensor, weight: Annotated[QuantizedWeight, quantized], bias: Tensor | None = None
 ) -> Tensor:
+    """`linear` with a `QuantizedWeight`, which gets no gradient.
+
+    The `_cpu` kernel rounds `x` to 8 bits. On inputs of unit variance, that costs under 1% of the
+    result's norm. A NaN or an infinity in a row of `x` makes that row NaN.
+
+    On a GPU with several rows in float16, a weight over 65,504 is infinite. With one row in
+    bfloat16, an input over 4e12 gives NaN, and one under 1e-19 loses precision.
+    """
     return unpacked_product(x, weight, bias)
 
 

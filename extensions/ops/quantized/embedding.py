@@ -18,6 +18,7 @@ from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 
 @QUANTIZED_EMBEDDING.reference
 def quantized_embedding(ids: Tensor, weight: Annotated[QuantizedWeight, quantized]) -> Tensor:
+    """The rows of a `QuantizedWeight` that `ids` name, in float32."""
     packed, format, (count, width) = weight._packed, FORMATS[weight.format], weight.shape
     # torch's own check of the ids: indexing would take negative ones, and the rows that fill.
     checked = F.embedding(ids, torch.arange(count, device=packed.device)[:, None]).flatten()

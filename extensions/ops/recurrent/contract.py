@@ -44,6 +44,12 @@ def causal_conv1d(
     state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
+    """Convolves each channel of `x`, `(B, S, C)`, with its row of `weight`, `(C, W)`.
+
+    The last column multiplies the present token. `activation` may be `"silu"`. `state` is `(N, C,
+    L)`, with `L >= W - 1`, and holds each sequence's last inputs, oldest first. It is updated in
+    place. `cu_seqlens` holds `N + 1` bounds that cut a batch of one row into sequences.
+    """
     if x.numel() == 0:
         return zeros_from(x.shape, x.dtype, x, weight, bias)
     advance = functools.partial(convolved, weight, bias, activation is not None)
@@ -65,6 +71,17 @@ def gated_delta_rule(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
 ) -> Tensor:
+    """For each token, `S = exp(g) S`, then `S += k (beta (v - S'k))'`, giving `scale S'q`.
+
+    `q` and `k` are `(B, S, G, K)`, `v` is `(B, S, H, V)`, and `g` and `beta` are `(B, S, H)`. `H`
+    is a multiple of `G`. `state` is float32 `(N, H, K, V)`. It and `cu_seqlens` work as in
+    `causal_conv1d`.
+
+    - `scale` defaults to `1 / sqrt(K)`.
+    - `qk_l2norm` divides `q` and `k` by `sqrt(sum of squares + 1e-6)`.
+    - `beta_sigmoid` uses `sigmoid(beta)`.
+    - With `A_log`, `g` becomes `-exp(A_log) softplus(g + dt_bias)`. Both are `(H,)`.
+    """
     if v.numel() == 0:
         return zeros_from(v.shape, v.dtype, v, q, k, g, beta, A_log, dt_bias)
     q, k, values = widened(q), widened(k), widened(v)
@@ -92,6 +109,13 @@ def selective_scan(
     dt_max: Finite | None = None,
     A_is_log: bool = False,
 ) -> Tensor:
+    """Mamba 2's scan. For each token, `S = exp(A dt) S + dt x B'`, giving `S C + D x`.
+
+    `x` is `(B, S, H, V)`, `dt` is `(B, S, H)`, and `B` and `C` are `(B, S, G, K)`. `A`, `D` and
+    `dt_bias` are `(H,)`. `state` is float32 `(N, H, V, K)`. It and `cu_seqlens` work as in
+    `causal_conv1d`. `dt` gets its bias, its softplus and its clamp in that order. `A_is_log` uses
+    `-exp(A)`.
+    """
     if x.numel() == 0:
         return zeros_from(x.shape, x.dtype, x, dt, A, B, C, D, dt_bias)
     values = widened(x)

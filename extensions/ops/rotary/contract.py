@@ -18,6 +18,13 @@ from kernel_loader.extensions.ops.rotary import ROTARY_EMBEDDING
 
 @ROTARY_EMBEDDING.reference
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Turns each pair `(a, b)` in the heads of `x` into `(a cos - b sin, a sin + b cos)`.
+
+    `x` is `(B, S, H, D)`. `cos` and `sin` are `(S, R/2)` or `(B, S, R/2)`, and the last `D - R`
+    elements pass through. Pair `i` is elements `i` and `i + R/2`, as in Llama. With `interleaved`,
+    it is `2i` and `2i + 1`, as in GPT-J. transformers repeats its tables to width `R`, so pass
+    their first half.
+    """
     if x.numel() == 0:
         return zeros_from(x.shape, x.dtype, x, cos, sin)
     if x.is_cpu:  # where autocast refuses the other half type in a `cat`, even in backward

@@ -1,6 +1,10 @@
 """The formula, checks and output of `sample`.
 
 Features: empty.
+
+A draw lays the kept tokens side by side in the order of their ids, and takes the one at `uniform`.
+The steps of float32 are wider than a large vocabulary's rarest tokens. A cut through equal scores
+keeps as many as transformers does, and of those the highest ids.
 """
 
 import math
@@ -33,6 +37,18 @@ def sample(
     min_p: Finite = 0.0,
     min_tokens_to_keep: int = 1,
 ) -> Tensor:
+    """Chooses a token for each row of `logits`, in the order of transformers' processors.
+
+    - `uniform` has a number from 0 to below 1 for each row, best in float64. With `None`, the
+      choice is `argmax` after the penalties and bans.
+    - `history` is `(rows, any length)`, and names the penalized tokens. Pad it with -1.
+    - `repetition_penalty` divides such a logit, or multiplies it if it is negative.
+      `presence_penalty` is then subtracted once, and `frequency_penalty` once for each occurrence.
+    - `banned` lists the tokens that no row may take.
+    - `temperature`, `top_k`, `top_p`, `min_p` and `min_tokens_to_keep` are those of transformers.
+
+    A row with NaN, with `+inf`, or with no token left is a `ValueError`, or an assertion on a GPU.
+    """
     if logits.numel() == 0:
         return _tokens(logits)
     scores = widened(logits.detach())

@@ -22,6 +22,10 @@ from kernel_loader.extensions.ops.softmax.in_torch import masked_softmax
 def scaled_masked_softmax(
     x: Tensor, mask: Tensor | None = None, scale: Finite = 1.0, causal: bool = False
 ) -> Tensor:
+    """`softmax(scale * x + mask)`, over the last dimension.
+
+    `mask` and `causal` mean what they do in `flash_attention`. A row with nothing left gives zeros.
+    """
     if x.numel() == 0:
         return zeros_from(x.shape, x.dtype, x, mask)
     return masked_softmax(x, mask, scale, causal).to(x.dtype)

@@ -1,4 +1,10 @@
-"""What measured times say about a call. Consulted once for each kind of call, never per call."""
+"""What measured times say about a call. Consulted once for each kind of call, never per call.
+
+A class of call is a device model, a dtype, features and a coarse size. An extension passes another
+only if it wins that class by the margin in geometric mean, and never loses a sample by it. Nor may
+it need far more memory, or a win at 1,000 tokens would send 100,000 to a quadratic backend. If the
+two share no sample of the class, all samples of that device and dtype count.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence

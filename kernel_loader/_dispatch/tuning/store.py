@@ -1,4 +1,9 @@
-"""The tuning files: one for each combination of CPU and torch that shares the cache."""
+"""The tuning files: one for each combination of CPU and torch that shares the cache.
+
+A file is ignored, with one warning, if it is damaged, of a newer format, or of another machine or
+torch, or if a package that took part has changed its version. `tune` renames such a file to end in
+`.old`. A file of 0.1.0 has no digests of source, so all its times hold.
+"""
 
 import contextlib
 import functools

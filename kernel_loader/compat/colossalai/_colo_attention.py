@@ -1,4 +1,10 @@
-"""Shardformer's attention: masks are prepared once, then given to every layer."""
+"""Shardformer's attention: masks are prepared once, then given to every layer.
+
+ColossalAI's mask is aligned top-left for more than one query. Its SDPA backend follows that mask,
+while its flash-attn backend ignores it and is bottom-right. Here a call is bottom-right if it has
+one query, a `(B, Sk)` `q_padding_mask`, or keywords prepared for `(B, 1, Sk, Sk)`. So it is, in
+both libraries, when one sequence's mask would take 10 GB and is left empty.
+"""
 
 import enum
 import functools

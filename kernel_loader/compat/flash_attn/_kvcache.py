@@ -1,4 +1,8 @@
-"""flash-attn's function for decoding from a cache."""
+"""flash-attn's function for decoding from a cache.
+
+Pages are read in place. They are copied for `return_softmax_lse`, for several queries that are not
+causal, and for over 16 queries if `k` has fewer tokens than `q`.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Attention through flash-attn 2, 3 or 4."""
+"""Attention through flash-attn 2, 3 or 4.
+
+The first-use check runs eagerly and without dropout. With several generations installed, another
+one may therefore serve a compiled call, or one with dropout.
+"""
 
 import functools
 import importlib

@@ -1,4 +1,8 @@
-"""Attention through torch's scaled_dot_product_attention, split so that masks stay small."""
+"""Attention through torch's scaled_dot_product_attention, split so that masks stay small.
+
+Windows and ALiBi go as blocks of queries, each with a mask over the keys that it can see. Under
+`torch.compile` and on XLA a call is not split, so it gets one dense mask.
+"""
 
 import itertools
 from collections.abc import Iterator

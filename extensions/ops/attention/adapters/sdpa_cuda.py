@@ -1,4 +1,20 @@
-"""torch's SDPA on an NVIDIA GPU, kept from the calls that the kernel of its choice gets wrong."""
+"""torch's SDPA on an NVIDIA GPU, kept from the calls that the kernel of its choice gets wrong.
+
+This module and `torch_cuda` steer round the faults below, most of which give no error. They come
+before `sdpa_kernel`. These were seen on an H100:
+
+- cuDNN, when the output's gradient comes in a second layout.
+- cuDNN's gradient, when `Sk % 128` is 64 and the call has a mask or is not causal.
+- Over 65,535 sequences.
+- The efficient kernel, when a head's mask or a batch entry's q, k or v has 2**31 elements.
+- The efficient kernel, when saved tensors are offloaded and so lose their strides.
+
+These are known from torch's source and bug reports:
+
+- The efficient kernel's dropout over 2**31 scores, and cuDNN on a tensor of 2**31 elements.
+- cuDNN 9.19 to 9.25.0 on one query, on sm10x and sm11x.
+- The flash kernel's dropout after `activate_flash_attention_impl`.
+"""
 
 from collections.abc import Callable
 from typing import Any, cast

@@ -2,6 +2,11 @@
 
 Batch entries and heads are independent, so each rank serves its own. Ranks that split a sequence
 work together: see `ring`.
+
+The other tensors are placed as `q` is, or replicated, and a plain tensor counts as replicated.
+Heads must split evenly, but a single key head may be replicated. Packed inputs split by head only.
+A split sequence needs a backend with `return_lse`, and to train, one whose lse has a gradient. If a
+rank dies outside a kernel, the others wait until the process group times out.
 """
 
 from collections.abc import Callable

@@ -54,6 +54,13 @@ def grouped_linear(
     activation: Activation | None = None,
     gated: bool = False,
 ) -> Tensor:
+    """Multiplies each expert's rows, as `moe_dispatch` gives them, by that expert's matrix.
+
+    `weight` is `(experts, outputs, inputs)`, and `bias` is `(experts, outputs)`. A
+    `QuantizedWeight` is `(experts * outputs, inputs)`, where `outputs` is a multiple of 32, or of
+    64 if `gated`. `activation` is as in `fused_linear`. With `gated`, the first half of the
+    outputs, after the activation, multiplies the second. Rows past the last offset give zeros.
+    """
     rises = (offsets[1:] >= offsets[:-1]).all()
     check_values(rises & (offsets[0] == 0) & (offsets[-1] <= x.shape[0]), _BAD_OFFSETS)
     experts = offsets.shape[0] - 1

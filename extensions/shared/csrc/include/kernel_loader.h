@@ -1,4 +1,4 @@
-// The header for other packages' kernels. docs/declaring-ops.md lists what is public in it.
+// The header for other packages' kernels. docs/writing-extensions.md lists what is public in it.
 #pragma once
 
 #ifndef KL_ISA

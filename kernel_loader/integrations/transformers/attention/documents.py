@@ -1,4 +1,8 @@
-"""Flattened batches: documents that share a row, and that `cu_seq_lens_*` keep apart."""
+"""Flattened batches: documents that share a row, and that `cu_seq_lens_*` keep apart.
+
+With padding, a position bias, the caller's own mask or `torch.compile`, a dense mask keeps them
+apart, at the cost of the whole row. A GPU does not read the bounds if `max_length_*` are integers.
+"""
 
 import itertools
 import weakref

@@ -1,4 +1,9 @@
-"""How continuous batching is served for a model that is on our attention."""
+"""How continuous batching is served for a model that is on our attention.
+
+Steps in which every request decodes one token read the cache in place. Others, and all steps of a
+model with sliding layers or a latent cache, are one packed call on keys that transformers copies.
+Soft caps apply as in `generate`, though transformers' own "paged|eager" drops them.
+"""
 
 import copy
 import functools

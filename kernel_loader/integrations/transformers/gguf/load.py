@@ -1,4 +1,8 @@
-"""`from_gguf`."""
+"""`from_gguf`.
+
+Layers that only draft tokens are left out. DeepSeek's `kv_b_proj` becomes floats. A matrix that
+joins two formats, or whose heads must change places within a block, is rounded again to q8_0.
+"""
 
 import importlib.util
 import os

@@ -2,6 +2,9 @@
 
 A family of shapes, which differ only in batch and lengths, has a few free plans in the process.
 Any other shape waits until the time that it would have saved its thread outweighs the stall.
+
+A recomputation must meet the kernel of its forward pass. So under checkpointing, the first few
+shapes get cuDNN at once, and the rest never. Nothing moves during a graph's capture.
 """
 
 import collections
