@@ -25,7 +25,8 @@ def textbook(
         powers / powers.sum(1, keepdim=True) if scoring == "softmax" else 1 / (1 + (-wide).exp())
     )
     size, chosen = logits.shape[1] // groups, []
-    for row in (scores if bias is None else scores + bias).tolist():
+    for ranks in (scores if bias is None else scores + bias).detach().cpu():
+        row = [*map(float, ranks)]  # torch 2.6 has no `tolist` under `jvp`
         worth = [sum(sorted(row[g * size : (g + 1) * size])[-2:]) for g in range(groups)]
         best = sorted(range(groups), key=worth.__getitem__, reverse=True)[:top_groups]
         allowed = [expert for expert in range(len(row)) if expert // size in best]

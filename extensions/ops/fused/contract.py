@@ -142,7 +142,7 @@ def _check(
         limits |= block_limits(x)
         return Facts(["quantized"], size_class(x.numel()), {"formats": tuple(formats), **limits})
     facts = product_facts(x, weights[0])
-    return facts._replace(limits={**(facts.limits or {}), **limits})
+    return Facts(facts.features, facts.size, {**(facts.limits or {}), **limits})
 
 
 def _check_norm(

@@ -46,7 +46,7 @@ class Format(NamedTuple):
     def spans(self) -> list[tuple[int, int, int]]:
         """The start, end and field size of each part of a block."""
         start, end = self.scales.start, self.scales.stop
-        spans = (0, start, 4), (start, end, self.scale_size), (end, self.size, 4)
+        spans = (0, start, 4), (start, end, min(end - start, 2)), (end, self.size, 4)
         return [span for span in spans if span[0] < span[1]]
 
 

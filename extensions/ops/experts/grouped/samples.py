@@ -34,7 +34,7 @@ def textbook(
     sums = torch.cat(
         [
             product(x[start:end], weight[i], None if bias is None else bias[i])
-            for i, (start, end) in enumerate(itertools.pairwise(offsets.tolist()))
+            for i, (start, end) in enumerate(itertools.pairwise(map(int, offsets)))
         ]
     )
     sums = torch.cat([sums, sums.new_zeros(len(x) - len(sums), sums.shape[1])])

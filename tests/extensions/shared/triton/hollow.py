@@ -46,7 +46,13 @@ class HollowGpu:
         )
         monkeypatch.setattr(type(triton.runtime.driver), "active", driver, raising=False)
         monkeypatch.setattr(triton.runtime.driver, "active", driver, raising=False)
-        monkeypatch.setattr(triton.compiler, "compile", self._compile)
+        real = triton.compiler.compile
+
+        def compile_while_patched(*args, **options):  # each function keeps the one that it found
+            is_patched = triton.compiler.compile is compile_while_patched
+            return (self._compile if is_patched else real)(*args, **options)
+
+        monkeypatch.setattr(triton.compiler, "compile", compile_while_patched)
         _route_as_on_a_gpu(monkeypatch, triton.__version__)
 
     def _compile(self, source, **_):
