@@ -20,17 +20,8 @@ from kernel_loader.extensions.core.rows import widened
 from kernel_loader.extensions.ops.attention import LATENT_ATTENTION
 from kernel_loader.extensions.ops.attention.options import AnyWindow, Window, score_features
 from kernel_loader.extensions.shared.blocks.formats import FLOATS, NUMBERS
+from kernel_loader.extensions.shared.blocks.product import Weight, floats_or_blocks
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
-
-Weight = Tensor | QuantizedWeight
-
-
-def _weight(name: str, value: Any) -> Weight:
-    if isinstance(value, QuantizedWeight):
-        return value._bare()
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor or a QuantizedWeight, not {type(value).__name__}")
-    return value
 
 
 @LATENT_ATTENTION.reference
@@ -38,7 +29,7 @@ def latent_attention(
     q: Tensor,
     latent: Tensor,
     rope: Tensor,
-    weight: Annotated[Weight, _weight],
+    weight: Annotated[Weight, floats_or_blocks],
     *,
     cu_seqlens: Tensor | None = None,
     attn_mask: Tensor | None = None,

@@ -14,7 +14,7 @@ from kernel_loader.extensions.core.rows import check_rows, row_features, widened
 from kernel_loader.extensions.ops.fused import FUSED_LINEAR, MOST_WEIGHTS
 from kernel_loader.extensions.runtime.launcher import only_passes_on
 from kernel_loader.extensions.shared.blocks.formats import FLOATS, NUMBERS
-from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
+from kernel_loader.extensions.shared.blocks.product import Weight, check_blocks, unpacked_product
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products.activations import (
     ACTIVATION_CODES,
@@ -29,7 +29,6 @@ from kernel_loader.extensions.shared.products.checks import (
 )
 
 Norm = Literal["rms", "layer"]
-Weight = Tensor | QuantizedWeight
 
 NORM_CODES = {name: code for code, name in enumerate((None, *get_args(Norm)))}
 

@@ -8,6 +8,17 @@ from kernel_loader.extensions.core.arguments import check_dtype
 from kernel_loader.extensions.core.rows import check_rows, widened
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 
+Weight = Tensor | QuantizedWeight
+
+
+def floats_or_blocks(name: str, value: object) -> Weight:
+    """For an op's argument that may be either."""
+    if isinstance(value, QuantizedWeight):
+        return value._bare()
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor or a QuantizedWeight, not {type(value).__name__}")
+    return value
+
 
 def unpacked_product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     values = weight.dequantize()

@@ -22,7 +22,12 @@ from kernel_loader.extensions.core.torch_private import functorch_active, jit_tr
 from kernel_loader.extensions.ops.experts import GROUPED_LINEAR
 from kernel_loader.extensions.runtime.launcher import only_passes_on
 from kernel_loader.extensions.shared.blocks.formats import FLOATS, NUMBERS, PANEL_ROWS
-from kernel_loader.extensions.shared.blocks.product import check_blocks, unpacked_product
+from kernel_loader.extensions.shared.blocks.product import (
+    Weight,
+    check_blocks,
+    floats_or_blocks,
+    unpacked_product,
+)
 from kernel_loader.extensions.shared.blocks.weight import QuantizedWeight
 from kernel_loader.extensions.shared.products.activations import (
     ACTIVATION_CODES,
@@ -32,23 +37,13 @@ from kernel_loader.extensions.shared.products.activations import (
 from kernel_loader.extensions.shared.products.checks import grouped_limits
 from kernel_loader.extensions.shared.products.host import product_size, shape_traits
 
-Weight = Tensor | QuantizedWeight
-
 _BAD_OFFSETS = "offsets must rise from 0 to at most the number of rows of x"
-
-
-def _weight(name: str, value: Any) -> Weight:
-    if isinstance(value, QuantizedWeight):
-        return value._bare()
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor or a QuantizedWeight, not {type(value).__name__}")
-    return value
 
 
 @GROUPED_LINEAR.reference
 def grouped_linear(
     x: Tensor,
-    weight: Annotated[Weight, _weight],
+    weight: Annotated[Weight, floats_or_blocks],
     offsets: Tensor,
     bias: Tensor | None = None,
     activation: Activation | None = None,
