@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import transformers
 from patched_models import MINILM, WHISPER, load, tokens
-from small_models import onnx_int8
+from small_models import PAUSE, onnx_int8
 from torch import Tensor
 
 from kernel_loader import quantize
@@ -27,7 +27,6 @@ Contests = Iterator[tuple[str, str, Callable[[], Any], Callable[[], Any]]]  # ou
 MIXED_LENGTHS = [8 + place**3 // 250 for place in range(32)]  # up to 127; most are short
 NEW_TOKENS = 80
 WARM_UP_CALLS = 8  # enough for a pass to be recorded
-PAUSE = 0.2  # for the last runtime's threads to stop spinning
 
 
 def sentences(lengths: list[int]) -> dict[str, Tensor]:

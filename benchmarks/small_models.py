@@ -23,6 +23,7 @@ from kernel_loader.integrations.transformers import patch, quantize
 Calls = dict[str, Callable[[], Any]]  # the first is the baseline
 Contests = Iterator[tuple[str, Calls]]
 
+PAUSE = 0.2  # for the last runtime's threads to stop spinning
 NEW_TOKENS = 16
 
 
@@ -95,7 +96,8 @@ def main() -> None:
     for title, calls in (contest for part in args.only for contest in PARTS[part]()):
         for call in calls.values():
             call()
-        times = {name: t.best for name, t in Stopwatch(args.seconds).by_turns(calls).items()}
+        stopwatch = Stopwatch(args.seconds, pause=PAUSE * ("onnxruntime int8" in calls))
+        times = {name: timing.best for name, timing in stopwatch.by_turns(calls).items()}
         rows = [[name, duration(t), f"{times['stock'] / t:.2f}x"] for name, t in times.items()]
         print(f"\n{title}", *columns(rows), sep="\n", flush=True)
 
